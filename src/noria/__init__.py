@@ -1,0 +1,1 @@
+"""Run language models far larger than the GPU."""

@@ -1,0 +1,1 @@
+"""Find a model, and describe its files as one `Checkpoint`."""

@@ -1,0 +1,64 @@
+"""A model as the rest of noria sees it, whatever its files look like.
+
+Tensors carry GGUF's names. Matrices are `(outputs, inputs)`, with `inputs` a multiple of 32:
+
+    token_embd.weight    output.weight (absent when tied to the embedding)
+    blk.N.{attn_q,attn_k,attn_v,attn_output,ffn_gate,ffn_up,ffn_down}.weight
+
+Vectors are F32, F16 or BF16:
+
+    output_norm.weight    blk.N.{attn_norm,ffn_norm}.weight
+    optional: blk.N.{attn_q,attn_k,attn_v,attn_output,ffn_gate,ffn_up,ffn_down}.bias
+              blk.N.{attn_q_norm,attn_k_norm,post_attention_norm,post_ffw_norm}.weight
+
+The table holds nothing else. A fused matrix appears as its parts.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from noria.formats.config import Config
+from noria.formats.tensor_types import TensorType
+from noria.formats.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Extent:
+    path: Path
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    type: TensorType
+    shape: tuple[int, ...]
+    extents: tuple[Extent, ...]
+    """Where its bytes lie, in order: one extent, unless a byte-split file cuts through it."""
+
+    @property
+    def size(self) -> int:
+        return self.type.bytes_for(math.prod(self.shape))
+
+    def locate(self, start: int, size: int) -> tuple[Extent, ...]:
+        """Where the tensor's bytes from `start` to `start + size` lie."""
+        found = []
+        for extent in self.extents:
+            first, last = max(start, 0), min(start + size, extent.size)
+            if first < last:
+                found.append(Extent(extent.path, extent.offset + first, last - first))
+            start -= extent.size
+        return tuple(found)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    path: Path
+    """The first file, or the folder."""
+    config: Config
+    vocabulary: Vocabulary
+    tensors: Mapping[str, TensorInfo]

@@ -1,0 +1,44 @@
+"""The ways in which a file may store weights."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    ggml_id: int
+    block_weights: int
+    block_bytes: int
+
+    def bytes_for(self, weights: int) -> int:
+        return weights // self.block_weights * self.block_bytes
+
+
+TYPES = {
+    kind.name: kind
+    for kind in (
+        TensorType("F32", 0, 1, 4),
+        TensorType("F16", 1, 1, 2),
+        TensorType("BF16", 30, 1, 2),
+        TensorType("Q4_0", 2, 32, 18),
+        TensorType("Q4_1", 3, 32, 20),
+        TensorType("Q5_0", 6, 32, 22),
+        TensorType("Q5_1", 7, 32, 24),
+        TensorType("Q8_0", 8, 32, 34),
+        TensorType("Q2_K", 10, 256, 84),
+        TensorType("Q3_K", 11, 256, 110),
+        TensorType("Q4_K", 12, 256, 144),
+        TensorType("Q5_K", 13, 256, 176),
+        TensorType("Q6_K", 14, 256, 210),
+        TensorType("IQ2_XXS", 16, 256, 66),
+        TensorType("IQ2_XS", 17, 256, 74),
+        TensorType("IQ3_XXS", 18, 256, 98),
+        TensorType("IQ1_S", 19, 256, 50),
+        TensorType("IQ4_NL", 20, 32, 18),
+        TensorType("IQ3_S", 21, 256, 110),
+        TensorType("IQ2_S", 22, 256, 82),
+        TensorType("IQ4_XS", 23, 256, 136),
+        TensorType("IQ1_M", 29, 256, 56),
+        TensorType("MXFP4", 39, 32, 17),
+    )
+}

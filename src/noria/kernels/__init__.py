@@ -1,0 +1,1 @@
+"""Arithmetic on quantised weights: two back ends behind one interface."""

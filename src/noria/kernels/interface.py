@@ -1,0 +1,124 @@
+"""What the transformer asks of a back end.
+
+Tensors are torch tensors on the back end's device. Activations are fp32 `[rows, columns]`, with
+adjacent columns and any row stride. No call allocates, and none waits for the device.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+
+from noria.formats.config import Activation
+from noria.formats.tensor_types import TensorType
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PAGE_TOKENS = 32
+SLACK_BYTES = 64
+"""Kernels may read, and ignore, this much past the end of a matrix."""
+
+Operand = TypeVar("Operand")
+"""Rows in the form that a back end's products read. Making one ends the life of the last."""
+
+
+class Matrix(NamedTuple):
+    """Weights in their file's layout. On a GPU `data` is aligned to 16 bytes, on a CPU to none."""
+
+    data: "Tensor"
+    type: TensorType
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest calls that a back end must serve, from which it sizes its scratch memory."""
+
+    rows: int
+    inputs: int
+    heads: int
+    head_width: int
+    keys: int
+
+
+class Rows(NamedTuple):
+    """The rows of one call, in segments: runs of rows from one sequence each.
+
+    A segment is `(first_row, row_count, start, tree_start)`. Its rows are stored at the indices
+    `start, start + 1, ...` of its sequence's cache. The row at index `i` sees the key at `j <= i`
+
+    - if `j < tree_start`; that key's position is `j`;
+    - else if `d = ancestry[row, j - tree_start]` is not zero; its position is `tree_start + d - 1`.
+    """
+
+    positions: "Tensor"
+    """int32 `[rows]`"""
+    owners: "Tensor"
+    """int32 `[rows]`: each row's segment"""
+    segments: "Tensor"
+    """int32 `[segments, 4]`"""
+    tables: "Tensor"
+    """int32 `[segments, pages]`: index `j` lies in page `tables[segment, j // PAGE_TOKENS]`"""
+    ancestry: "Tensor"
+    """uint8 `[rows, tree span]`"""
+    longest: int
+    """No segment has more rows than this."""
+
+
+class Attention(NamedTuple):
+    """One layer's attention: its share of the cache, and its constants."""
+
+    cache: "Tensor"
+    """fp16 `[pages, 2, kv_heads, PAGE_TOKENS, head_width]`, keys first; any stride between pages"""
+    heads: int
+    scale: float
+    window: int
+    """A row sees only the last `window` positions, its own among them; 0 for all."""
+    frequencies: "Tensor"
+    """fp32 `[rotated pairs]`; empty in a layer without rope"""
+    adjacent: bool
+    magnitude: float
+
+
+class Backend(Protocol[Operand]):
+    def lookup(self, table: Matrix, ids: "Tensor", scale: float, out: "Tensor") -> None:
+        """`out[r] = scale * table[ids[r]]`, decoded exactly; `ids` is int32."""
+
+    def operand(self, x: "Tensor") -> Operand:
+        """`x` as it is."""
+
+    def normed(self, x: "Tensor", weight: "Tensor", epsilon: float) -> Operand:
+        """The RMS norm of each row, times `weight`."""
+
+    def gated(self, gate_up: "Tensor", activation: Activation) -> Operand:
+        """`activation(left half) * right half`."""
+
+    def attended(self, qkv: "Tensor", rows: Rows, layer: Attention) -> Operand:
+        """Rotate queries and keys, store keys and values, and attend. `qkv` is overwritten."""
+
+    def multiply(
+        self,
+        x: Operand,
+        matrices: Sequence[Matrix],
+        out: "Tensor",
+        *,
+        scale: float = 1.0,
+        add: bool = False,
+    ) -> None:
+        """Write or add `scale * x @ matrix.T` to `out`, for up to three matrices side by side."""
+
+    def norm(self, x: "Tensor", weight: "Tensor", epsilon: float) -> None:
+        """RMS norm in place, over each run of `len(weight)` columns."""
+
+    def add(self, x: "Tensor", other: "Tensor", scale: float = 1.0) -> None:
+        """`x += scale * other`, where `other` has the shape of `x` or is one vector."""
+
+    def capture(self, work: Callable[[], None], *, torch_ops: bool = False) -> Callable[[], None]:
+        """A cheaper way to do `work` again, on whatever its tensors hold by then.
+
+        `work` has run before, and capturing does not run it on the data. It only calls this
+        back end, unless `torch_ops` is set. The caller keeps its tensors alive.
+        """
+
+    def close(self) -> None: ...
