@@ -15,7 +15,7 @@ The table holds nothing else. A fused matrix appears as its parts.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,17 @@ class Extent:
     path: Path
     offset: int
     size: int
+
+
+def locate(extents: Iterable[Extent], start: int, size: int) -> tuple[Extent, ...]:
+    """Where the bytes from `start` to `start + size` lie, of `extents` laid end to end."""
+    found = []
+    for extent in extents:
+        first, last = max(start, 0), min(start + size, extent.size)
+        if first < last:
+            found.append(Extent(extent.path, extent.offset + first, last - first))
+        start -= extent.size
+    return tuple(found)
 
 
 @dataclass(frozen=True)
@@ -45,13 +56,7 @@ class TensorInfo:
 
     def locate(self, start: int, size: int) -> tuple[Extent, ...]:
         """Where the tensor's bytes from `start` to `start + size` lie."""
-        found = []
-        for extent in self.extents:
-            first, last = max(start, 0), min(start + size, extent.size)
-            if first < last:
-                found.append(Extent(extent.path, extent.offset + first, last - first))
-            start -= extent.size
-        return tuple(found)
+        return locate(self.extents, start, size)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,150 @@
+"""What tells the model families apart, beyond the numbers in their files."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from noria.base.errors import NoriaError
+from noria.formats.config import Activation
+from noria.formats.fields import Fields
+
+QKV = ("attn_q", "attn_k", "attn_v")
+ATTENTION = (*QKV, "attn_output")
+FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_type: str
+    """Its name in `config.json`."""
+    architecture: str
+    """Its name in a GGUF."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What transformers assumes where `config.json` is silent."""
+    permuted: bool = False
+    """Its GGUF reorders the rows of Q and K so that rotated pairs are adjacent."""
+    biases: tuple[str, ...] = ()
+    """Matrices that always have one."""
+    head_norms: bool = False
+    post_norms: bool = False
+    activation: Activation = "silu"
+    norm_offset: float = 0.0
+    """In safetensors. A GGUF has it added already."""
+    scales_embedding: bool = False
+    """By the root of the width."""
+    has_multipliers: bool = False
+    """Its files give scales for embedding, attention, residual and logits."""
+    has_window: bool = False
+    global_every: int | None = None
+    """Every n-th layer sees the whole context, and the others have a rope of their own."""
+    ropeless_every: int | None = None
+    width_scaled_depth: int | None = None
+    """With this many layers, attention is scaled by width / heads. No GGUF key says so."""
+
+
+FAMILIES = (
+    Family("llama", "llama", "llama", {"rope_theta": 1e4}, permuted=True),
+    Family(
+        "mistral",
+        "mistral",
+        "llama",
+        {"rope_theta": 1e4, "num_key_value_heads": 8, "sliding_window": 4096},
+        permuted=True,
+        has_window=True,
+    ),
+    Family(
+        "qwen2",
+        "qwen2",
+        "qwen2",
+        {"rope_theta": 1e4, "use_sliding_window": False, "max_window_layers": 28},
+        biases=QKV,
+        has_window=True,
+    ),
+    Family(
+        "qwen3",
+        "qwen3",
+        "qwen3",
+        {"rope_theta": 1e4, "head_dim": 128, "use_sliding_window": False, "max_window_layers": 28},
+        head_norms=True,
+        has_window=True,
+    ),
+    Family(
+        "gemma3",
+        "gemma3_text",
+        "gemma3",
+        {
+            "vocab_size": 262_208,
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "query_pre_attn_scalar": 256,
+            "max_position_embeddings": 131_072,
+            "sliding_window": 4096,
+            "rope_theta": 1e6,
+            "tie_word_embeddings": True,
+        },
+        head_norms=True,
+        post_norms=True,
+        activation="gelu_tanh",
+        norm_offset=1.0,
+        scales_embedding=True,
+        has_window=True,
+        global_every=6,
+        width_scaled_depth=62,
+    ),
+    Family(
+        "phi3",
+        "phi3",
+        "phi3",
+        {"rope_theta": 1e4, "rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
+        has_window=True,
+    ),
+    Family(
+        "smollm3",
+        "smollm3",
+        "smollm3",
+        {
+            "rope_theta": 2e6,
+            "num_key_value_heads": 4,
+            "tie_word_embeddings": True,
+            "use_sliding_window": False,
+        },
+        permuted=True,
+        has_window=True,
+        ropeless_every=4,
+    ),
+    Family(
+        "granite", "granite", "granite", {"rope_theta": 1e4}, permuted=True, has_multipliers=True
+    ),
+)
+
+LOCAL_ROPE_BASE = 1e4
+"""Of the windowed layers in a family with `global_every`, unless the file gives another."""
+
+
+def choose_family(fields: Fields, key: str, families: Mapping[str, Family]) -> Family:
+    name = fields.text(key)
+    if name not in families:
+        raise NoriaError(
+            f"{fields.source} has the architecture {reprlib.repr(name)}, which is not supported. "
+            f"Use a model of one of these: {', '.join(families)}."
+        )
+    return families[name]
+
+
+def refuse_experts(fields: Fields, *keys: str) -> None:
+    if any(fields.get(key) for key in keys):
+        raise NoriaError(
+            f"{fields.source} describes a mixture-of-experts model, and those are not supported. "
+            "Use a dense model."
+        )
+
+
+def every(period: int | None, layers: int) -> list[bool]:
+    """Marks the last layer of each period."""
+    return [period is not None and (index + 1) % period == 0 for index in range(layers)]

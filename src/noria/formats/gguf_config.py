@@ -1,0 +1,147 @@
+"""A `Config` from a GGUF's keys."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from noria.formats import limits
+from noria.formats.checkpoint import TensorInfo
+from noria.formats.config import Config, Layer, Rope
+from noria.formats.families import (
+    FAMILIES,
+    LOCAL_ROPE_BASE,
+    Family,
+    choose_family,
+    every,
+    refuse_experts,
+)
+from noria.formats.fields import Fields
+from noria.formats.reading import FLOAT_TYPES, damaged, read_vector
+from noria.formats.rope import build_rope
+
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_ROPE_KEYS = {
+    "context_length": "max_position_embeddings",
+    "rope.scale_linear": "factor",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+
+
+def gguf_family(metadata: Fields) -> Family:
+    refuse_experts(_own_keys(metadata), "expert_count")
+    # Where families share an architecture, the first row speaks for them.
+    families: dict[str, Family] = {}
+    for family in FAMILIES:
+        families.setdefault(family.architecture, family)
+    return choose_family(metadata, "general.architecture", families)
+
+
+def gguf_config(family: Family, metadata: Fields, tensors: Mapping[str, TensorInfo]) -> Config:
+    keys = _own_keys(metadata)
+    keys.refuse(
+        "final_logit_softcapping", "attn_logit_softcapping", "rope.scaling.yarn_log_multiplier"
+    )
+    for switch in ("attention.causal", "rope.scaling.yarn_ext_factor"):
+        if keys.get(switch, 1) != 1:
+            raise keys.unsupported(switch)
+    if "token_embd.weight" not in tensors:
+        raise damaged(keys.source, "it has no tensor 'token_embd.weight'")
+
+    depth = keys.integer("block_count", limits.LAYERS)
+    width = keys.integer("embedding_length", limits.WIDTH)
+    heads = keys.integer("attention.head_count", width)
+    head_width = keys.integer("attention.key_length", limits.HEAD_WIDTH, width // heads)
+    query_width = width / heads if depth == family.width_scaled_depth else head_width
+    config = Config(
+        family=family.name,
+        vocabulary_size=tensors["token_embd.weight"].shape[0],
+        width=width,
+        hidden_width=keys.integer("feed_forward_length", limits.WIDTH),
+        heads=heads,
+        kv_heads=keys.integer("attention.head_count_kv", heads, heads),
+        head_width=head_width,
+        trained_context=keys.integer("context_length", limits.CONTEXT),
+        layers=_layers(family, keys, tensors, depth, head_width),
+        norm_epsilon=keys.number("attention.layer_norm_rms_epsilon"),
+        attention_scale=keys.number("attention.scale", query_width**-0.5),
+        activation=family.activation,
+        embedding_scale=width**0.5 if family.scales_embedding else 1.0,
+    )
+    if not family.has_multipliers:
+        return config
+    return replace(
+        config,
+        embedding_scale=keys.number("embedding_scale", 1),
+        residual_scale=keys.number("residual_scale", 1),
+        logit_scale=1 / keys.number("logit_scale"),
+    )
+
+
+def _own_keys(metadata: Fields) -> Fields:
+    return replace(
+        metadata, prefix=metadata.text("general.architecture")[: limits.NAME_BYTES] + "."
+    )
+
+
+def _layers(
+    family: Family, keys: Fields, tensors: Mapping[str, TensorInfo], depth: int, head_width: int
+) -> tuple[Layer, ...]:
+    rotated = keys.integer("rope.dimension_count", head_width, head_width)
+    rope = local_rope = _rope(family, keys, tensors, rotated)
+    if family.global_every:
+        base = keys.number("rope.freq_base_swa", LOCAL_ROPE_BASE)
+        local_rope = build_rope(Fields(keys.source, {"rope_theta": base}), rotated, family.permuted)
+
+    window = keys.integer("attention.sliding_window", limits.CONTEXT, 0, least=0)
+    pattern = keys.get("attention.sliding_window_pattern", family.global_every)
+    if isinstance(pattern, list):
+        windowed = keys.items("attention.sliding_window_pattern", depth)
+    else:
+        period = pattern and keys.integer(
+            "attention.sliding_window_pattern", limits.LAYERS, pattern
+        )
+        windowed = [not is_global for is_global in every(period or None, depth)]
+    if "attention.rope_pattern" in keys:
+        rotates = keys.items("attention.rope_pattern", depth)
+    else:
+        rotates = [not is_ropeless for is_ropeless in every(family.ropeless_every, depth)]
+    if family.has_multipliers and not keys.flag("rope.scaling.finetuned", True):
+        raise keys.unsupported("rope.scaling.finetuned")
+
+    layers = [Layer(local_rope, window) if window and local else Layer(rope) for local in windowed]
+    return tuple(
+        layer if has_rope else replace(layer, rope=None)
+        for layer, has_rope in zip(layers, rotates, strict=True)
+    )
+
+
+def _rope(family: Family, keys: Fields, tensors: Mapping[str, TensorInfo], rotated: int) -> Rope:
+    divisors, short, long = (_factors(tensors.get(name), rotated // 2) for name in ROPE_TENSORS)
+    settings: dict[str, Any] = {
+        new: keys.get(old) for old, new in _ROPE_KEYS.items() if old in keys
+    }
+    # Only the oldest Llama files leave the base out.
+    usual_base = family.defaults["rope_theta"] if family.name == "llama" else None
+    settings["rope_theta"] = keys.number("rope.freq_base", usual_base)
+    kind = keys.text("rope.scaling.type", "linear" if settings.get("factor") else "none")
+    settings["rope_type"] = "default" if kind == "none" else kind
+    if short or long:
+        settings |= {"rope_type": "longrope", "short_factor": short, "long_factor": long}
+        if "rope.scaling.attn_factor" in keys:
+            settings["attention_factor"] = 1
+    rope = build_rope(Fields(keys.source, settings), rotated, family.permuted, divisors)
+    return replace(rope, magnitude=rope.magnitude * keys.number("rope.scaling.attn_factor", 1))
+
+
+def _factors(info: TensorInfo | None, pairs: int) -> list[float] | None:
+    if info is None:
+        return None
+    if info.shape != (pairs,) or info.type.name not in FLOAT_TYPES:
+        raise damaged(info.extents[0].path, f"{info.name!r} is not a vector of {pairs} floats")
+    factors: list[float] = read_vector(info).tolist()
+    return factors

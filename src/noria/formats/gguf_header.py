@@ -1,0 +1,205 @@
+"""The header of one GGUF file.
+
+    "GGUF" | version | tensor count | key count | keys and values | tensor entries | pad | data
+
+Numbers are little-endian, and a string is a 64-bit length and UTF-8.
+"""
+
+import math
+import reprlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from noria.base.errors import NoriaError
+from noria.base.units import MIB, format_size, round_up
+from noria.formats import limits
+from noria.formats.checkpoint import Extent, TensorInfo, locate
+from noria.formats.fields import Fields
+from noria.formats.reading import damaged, incomplete, read_bytes, refuse_impostor
+from noria.formats.tensor_types import TYPES, TensorType
+
+MAGIC = b"GGUF"
+_STRING, _ARRAY = 8, 9
+_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LENGTH = struct.Struct("<Q")
+_TYPES_BY_ID = {kind.ggml_id: kind for kind in TYPES.values()}
+
+
+@dataclass(frozen=True)
+class PackedArray:
+    """A long array, left as bytes until the rest of the header has proved sound."""
+
+    source: Path = field(repr=False)
+    kind: int = field(repr=False)
+    count: int
+    data: bytes = field(repr=False)
+
+    def unpack(self) -> list[Any]:
+        if self.kind != _STRING:
+            return list(struct.unpack(f"<{self.count}{_CODES[self.kind]}", self.data))
+        data, length_at, strings, end = self.data, _LENGTH.unpack_from, [], 0
+        try:
+            for _ in range(self.count):
+                start = end + 8
+                end = start + length_at(data, end)[0]
+                strings.append(data[start:end].decode())
+        except UnicodeDecodeError:
+            raise damaged(self.source, "an array has a string that is not UTF-8") from None
+        return strings
+
+
+@dataclass(frozen=True)
+class GgufHeader:
+    metadata: Fields
+    """An array of strings, or of more numbers than a model has layers, is a `PackedArray`."""
+    tensors: dict[str, TensorInfo]
+
+
+def read_gguf(pieces: Sequence[Extent]) -> GgufHeader:
+    """Parse the file that these pieces make when laid end to end."""
+    path = pieces[0].path
+    start = read_bytes(locate(pieces, 0, 64))
+    if not start.startswith(MAGIC):
+        refuse_impostor(path, start)
+        raise NoriaError(f"{path} is not a model. Give a GGUF file or a safetensors folder.")
+    cursor = _Cursor(pieces)
+    _, version = cursor.unpack("4sI")
+    if version not in (2, 3):
+        raise NoriaError(
+            f"{path} has GGUF version {version}; little-endian versions 2 and 3 are supported. "
+            "Download a recent file of this model."
+        )
+    tensor_count = cursor.count("Q", "tensors", limits.TENSORS)
+    values: dict[str, Any] = {}
+    for _ in range(cursor.count("Q", "keys", limits.GGUF_KEYS)):
+        key = cursor.string(limits.NAME_BYTES)
+        if key in values:
+            raise damaged(path, f"the key {key!r} appears twice")
+        values[key] = cursor.value()
+    metadata = Fields(path, values)
+    entries = [cursor.tensor_entry() for _ in range(tensor_count)]
+    alignment = metadata.integer("general.alignment", MIB, 32)
+    if alignment.bit_count() != 1:
+        raise metadata.invalid("general.alignment", "a power of two")
+    return GgufHeader(metadata, _place(entries, pieces, round_up(cursor.at, alignment), alignment))
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    type: TensorType
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return self.type.bytes_for(math.prod(self.shape))
+
+
+def _place(
+    entries: list[_Entry], pieces: Sequence[Extent], data_start: int, alignment: int
+) -> dict[str, TensorInfo]:
+    """Tensors follow each other with only padding between, so a changed size or offset shows."""
+    path, end = pieces[0].path, 0
+    for entry in sorted(entries, key=lambda entry: entry.offset):
+        if entry.offset != round_up(end, alignment):
+            raise damaged(path, f"the tensor {entry.name!r} does not start where the last ends")
+        end = entry.offset + entry.size
+    if entries and data_start + end > (size := sum(piece.size for piece in pieces)):
+        raise incomplete(path, data_start + end, size)
+    tensors = {
+        e.name: TensorInfo(e.name, e.type, e.shape, locate(pieces, data_start + e.offset, e.size))
+        for e in entries
+    }
+    if len(tensors) < len(entries):
+        raise damaged(path, "two tensors have one name")
+    return tensors
+
+
+class _Cursor:
+    """Walks the header, reading ahead a little at a time."""
+
+    def __init__(self, pieces: Sequence[Extent]) -> None:
+        self.at = 0
+        self._pieces, self._path = pieces, pieces[0].path
+        self._data = bytearray()
+        self._items_left = limits.GGUF_ARRAY_ITEMS
+
+    def unpack(self, codes: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{codes}", self._take(struct.calcsize(f"<{codes}")))
+
+    def count(self, code: str, what: str, most: int) -> int:
+        count: int = self.unpack(code)[0]
+        if count > most:
+            raise damaged(self._path, f"it claims {count:,} {what}, and the limit is {most:,}")
+        return count
+
+    def string(self, most: int) -> str:
+        try:
+            return self._take(self.count("Q", "bytes in a string", most)).decode()
+        except UnicodeDecodeError:
+            raise damaged(self._path, "its header has a string that is not UTF-8") from None
+
+    def value(self) -> Any:
+        (kind,) = self.unpack("I")
+        if kind == _STRING:
+            return self.string(limits.GGUF_HEADER_BYTES // 2)
+        return self._array() if kind == _ARRAY else self.unpack(self._code(kind))[0]
+
+    def tensor_entry(self) -> _Entry:
+        name = self.string(limits.NAME_BYTES)
+        shape = self.unpack(f"{self.count('I', 'dimensions', limits.DIMENSIONS)}Q")[::-1]
+        type_id, offset = self.unpack("IQ")
+        if (kind := _TYPES_BY_ID.get(type_id)) is None:
+            raise NoriaError(
+                f"{self._path} stores {name!r} in tensor type {type_id}, which is unknown or not "
+                "supported. Use another quantisation of this model, such as Q4_K_M."
+            )
+        if not shape or not 0 < math.prod(shape) < 1 << 48 or shape[-1] % kind.block_weights:
+            raise damaged(self._path, f"{name!r} cannot be {kind.name} of {reprlib.repr(shape)}")
+        return _Entry(name, kind, shape, offset)
+
+    def _array(self) -> list[Any] | PackedArray:
+        (kind,) = self.unpack("I")
+        count = self.count("Q", "more array items", self._items_left)
+        self._items_left -= count
+        size = (
+            self._measure(count) if kind == _STRING else count * struct.calcsize(self._code(kind))
+        )
+        array = PackedArray(self._path, kind, count, self._take(size))
+        return array if kind == _STRING or count > limits.LAYERS else array.unpack()
+
+    def _measure(self, strings: int) -> int:
+        """The bytes that the next `strings` strings take."""
+        data, length_at, at, last = self._data, _LENGTH.unpack_from, self.at, -1
+        for _ in range(strings):
+            if at > last:
+                self._load(at + 8)
+                last = len(data) - 8
+            at += 8 + length_at(data, at)[0]
+        return at - self.at
+
+    def _code(self, kind: int) -> str:
+        if kind not in _CODES:
+            raise damaged(self._path, f"its header has a value of the unexpected type {kind}")
+        return _CODES[kind]
+
+    def _take(self, size: int) -> bytes:
+        self._load(self.at + size)
+        self.at += size
+        return bytes(memoryview(self._data)[self.at - size : self.at])
+
+    def _load(self, end: int) -> None:
+        if end > limits.GGUF_HEADER_BYTES:
+            limit = format_size(limits.GGUF_HEADER_BYTES)
+            raise damaged(self._path, f"its header runs past the limit of {limit}")
+        while len(self._data) < end:
+            more = read_bytes(locate(self._pieces, len(self._data), MIB))
+            if not more:
+                raise NoriaError(
+                    f"{self._path} is incomplete: it ends inside its header. Download it again."
+                )
+            self._data += more

@@ -1,0 +1,22 @@
+"""The most that a stranger's file may ask for. Each is checked before anything is allocated."""
+
+from noria.base.units import MIB
+
+GGUF_HEADER_BYTES = 32 * MIB
+GGUF_KEYS = 4096
+GGUF_ARRAY_ITEMS = 2_000_000
+"""In all of a header's arrays together."""
+JSON_BYTES = 4 * MIB
+"""A config, an index of shards, a manifest or a safetensors header."""
+NAME_BYTES = 512
+TENSORS = 32_768
+DIMENSIONS = 8
+FILES = 1024
+"""Shards or pieces of one model."""
+
+LAYERS = 1024
+WIDTH = 1 << 20
+HEAD_WIDTH = 256
+VOCABULARY = 1 << 21
+CONTEXT = (1 << 31) - 1
+ADAPTER_RANK = 4096

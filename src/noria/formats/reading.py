@@ -1,0 +1,110 @@
+"""Small, checked reads. Weights in bulk are read by `noria.streaming`."""
+
+import json
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from noria.base.errors import NoriaError
+from noria.base.units import format_size
+from noria.formats import limits
+from noria.formats.checkpoint import Extent, TensorInfo
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+@contextmanager
+def explained(path: Path | str) -> Iterator[None]:
+    """Turn the system's refusal to read under `path` into an error for the user."""
+    try:
+        yield
+    except OSError as error:
+        raise NoriaError(
+            f"Cannot read {error.filename or path}: {error.strerror or error}. "
+            "Check the path and its permissions."
+        ) from error
+
+
+def damaged(source: Path | str, cause: str) -> NoriaError:
+    return NoriaError(f"{source} is damaged: {cause}. Download it again.")
+
+
+def incomplete(source: Path, needed: int, present: int) -> NoriaError:
+    return NoriaError(
+        f"{source} is incomplete: it needs {format_size(needed)} and has {format_size(present)} "
+        f"({needed - present:,} bytes are missing). Download it again."
+    )
+
+
+def whole_file(path: Path) -> Extent:
+    with explained(path):
+        status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise NoriaError(f"{path} is not a regular file. Save the model to a disk and name that.")
+    return Extent(path, 0, status.st_size)
+
+
+def read_bytes(extents: Iterable[Extent]) -> bytes:
+    """Every byte of the extents, in order, or an error."""
+    pieces = []
+    for extent in extents:
+        at, end = extent.offset, extent.offset + extent.size
+        with explained(extent.path), extent.path.open("rb", buffering=0) as file:
+            while at < end:
+                pieces.append(os.pread(file.fileno(), end - at, at))
+                if not pieces[-1]:
+                    raise incomplete(extent.path, end, os.fstat(file.fileno()).st_size)
+                at += len(pieces[-1])
+    return b"".join(pieces)
+
+
+def read_vector(info: TensorInfo) -> NDArray[np.float32]:
+    """An F32, F16 or BF16 tensor as a writable fp32 array of its shape."""
+    data = read_bytes(info.extents)
+    if info.type.name == "BF16":
+        values = (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    else:
+        stored = {"F32": "<f4", "F16": "<f2"}[info.type.name]
+        values = np.frombuffer(data, stored).astype(np.float32)
+    return values.reshape(info.shape)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(whole_file(path))
+
+
+def parse_json(extent: Extent) -> dict[str, Any]:
+    """The JSON object that fills `extent`."""
+    if extent.size > limits.JSON_BYTES:
+        limit = format_size(limits.JSON_BYTES)
+        raise damaged(extent.path, f"it has {format_size(extent.size)} of JSON, over {limit}")
+    data = read_bytes([extent])
+    try:
+        parsed = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        refuse_impostor(extent.path, data[:64])
+        raise damaged(extent.path, f"its JSON does not parse ({error})") from None
+    if not isinstance(parsed, dict):
+        raise damaged(extent.path, "its JSON is not an object")
+    return parsed
+
+
+def refuse_impostor(path: Path, start: bytes) -> None:
+    """Name what is often saved in a model's place, given the file's first bytes."""
+    if not start:
+        raise NoriaError(f"{path} is empty. Download it again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise NoriaError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        raise NoriaError(
+            f"{path} is an HTML page, not a model. Download it again from the file's own link "
+            "(with /resolve/, not /blob/), or give the model's hub name."
+        )

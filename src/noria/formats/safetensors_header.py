@@ -1,0 +1,80 @@
+"""The header of one safetensors file: a 64-bit length, that much JSON, then the data."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from noria.base.errors import NoriaError
+from noria.formats import limits
+from noria.formats.checkpoint import Extent, TensorInfo, locate
+from noria.formats.reading import (
+    FLOAT_TYPES,
+    damaged,
+    incomplete,
+    parse_json,
+    read_bytes,
+    refuse_impostor,
+    whole_file,
+)
+from noria.formats.tensor_types import TYPES
+
+
+def read_safetensors(
+    path: Path, is_unused: Callable[[str], bool] = lambda name: False
+) -> dict[str, TensorInfo]:
+    """Its tensors by their stored names. Unused ones are left out, whatever their type."""
+    file = whole_file(path)
+    start = read_bytes(locate([file], 0, 64))
+    refuse_impostor(path, start)
+    if start[8:9] != b"{":
+        raise damaged(path, "it does not begin as a safetensors file does")
+    data_start = 8 + int.from_bytes(start[:8], "little")
+    entries = parse_json(Extent(path, 8, data_start - 8))
+    entries.pop("__metadata__", None)
+    if len(entries) > limits.TENSORS:
+        raise damaged(path, f"it has more than {limits.TENSORS:,} tensors")
+
+    spans = sorted((_span(path, name, entry), name) for name, entry in entries.items())
+    tensors, end = {}, 0
+    for (first, last), name in spans:
+        if first != end:
+            raise damaged(path, f"the tensor {name!r} does not start where the last ends")
+        end = last
+        if not is_unused(name):
+            extent = Extent(path, data_start + first, last - first)
+            tensors[name] = _tensor(name, entries[name], extent)
+    if data_start + end > file.size:
+        raise incomplete(path, data_start + end, file.size)
+    if data_start + end < file.size:
+        raise damaged(path, "it goes on after its last tensor")
+    return tensors
+
+
+def _span(path: Path, name: str, entry: Any) -> list[int]:
+    if len(name) > limits.NAME_BYTES:
+        raise damaged(path, f"a tensor's name is longer than {limits.NAME_BYTES} characters")
+    span = entry.get("data_offsets") if isinstance(entry, dict) else None
+    if not isinstance(span, list) or len(span) != 2 or not _are_sizes(span) or span[0] > span[1]:
+        raise damaged(path, f"the tensor {name!r} has no valid offsets")
+    return span
+
+
+def _tensor(name: str, entry: dict[str, Any], extent: Extent) -> TensorInfo:
+    dtype, shape = entry.get("dtype"), entry.get("shape")
+    if not isinstance(dtype, str) or not isinstance(shape, list):
+        raise damaged(extent.path, f"the tensor {name!r} has no type or no shape")
+    if dtype not in FLOAT_TYPES:
+        raise NoriaError(
+            f"{extent.path} stores {name!r} as {dtype[:20]!r}, and safetensors are supported in "
+            "F32, F16 and BF16. For quantised weights, fetch a GGUF of this model, such as Q4_K_M."
+        )
+    kind = TYPES[dtype]
+    is_shape = len(shape) <= limits.DIMENSIONS and _are_sizes(shape)
+    if not is_shape or kind.bytes_for(math.prod(shape)) != extent.size:
+        raise damaged(extent.path, f"the shape of {name!r} does not match its bytes")
+    return TensorInfo(name, kind, tuple(shape), (extent,))
+
+
+def _are_sizes(values: list[Any]) -> bool:
+    return all(type(value) is int and 0 <= value < 1 << 48 for value in values)

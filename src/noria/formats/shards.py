@@ -1,0 +1,67 @@
+"""Which files make one GGUF model.
+
+`NAME-00001-of-00003.gguf` is a shard: a GGUF file with some of the tensors.
+`NAME.gguf.part1of2` is a piece: the first bytes of a file that was simply cut.
+"""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from noria.base.errors import NoriaError
+from noria.formats import limits
+
+_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", re.IGNORECASE)
+_PIECE = re.compile(r"(.*\.gguf\.part)(\d{1,5})(of(\d{1,5}))", re.IGNORECASE)
+_QUANTISATION = re.compile(
+    r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}){1,3}|B?FP?16|FP?32|MXFP4))(?![A-Z0-9])"
+)
+
+
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf") or is_piece(name)
+
+
+def is_piece(name: str) -> bool:
+    return _PIECE.fullmatch(name) is not None
+
+
+def siblings(name: str) -> list[str]:
+    """The names of all the shards or pieces that `name` is one of, in order."""
+    match = _SHARD.fullmatch(name) or _PIECE.fullmatch(name)
+    if not match:
+        return [name]
+    before, own, after, count = match.groups()
+    if not 1 <= int(own) <= int(count) <= limits.FILES:
+        raise NoriaError(
+            f"{name} cannot be file {int(own)} of {int(count)} (the limit is {limits.FILES}). "
+            "Give the file the name that it was published with."
+        )
+    digits = len(count) if own.startswith("0") else 1
+    return [f"{before}{number:0{digits}}{after}" for number in range(1, int(count) + 1)]
+
+
+def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
+    """The GGUF files among `names`, grouped by model, under the name that they would have whole.
+
+    Image encoders and importance matrices, which are published beside models, are left out.
+    """
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        base = PurePosixPath(name).name.lower()
+        is_companion = "mmproj" in base or ("imatrix" in base and not quantisation(base))
+        if is_gguf_name(name) and not is_companion and not base.startswith("."):
+            models.setdefault(whole_name(name), []).append(name)
+    return models
+
+
+def whole_name(name: str) -> str:
+    if match := _SHARD.fullmatch(name):
+        return match[1].removesuffix("-") + ".gguf"
+    return name.rpartition(".")[0] if is_piece(name) else name
+
+
+def quantisation(name: str) -> str | None:
+    """The last part of a file's name that looks like `Q4_K_M`, `IQ2_XS` or `BF16`."""
+    found = _QUANTISATION.findall(PurePosixPath(name).name.upper())
+    return found[-1] if found else None

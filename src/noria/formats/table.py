@@ -1,0 +1,120 @@
+"""The table of tensors that a config calls for, and the check of a file's against it."""
+
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from noria.base.errors import NoriaError
+from noria.formats import limits
+from noria.formats.checkpoint import TensorInfo
+from noria.formats.config import Config
+from noria.formats.families import QKV, Family
+from noria.formats.reading import FLOAT_TYPES, damaged
+
+_INPUT_MULTIPLE = 32
+
+
+def checked_table(
+    source: Path,
+    family: Family,
+    config: Config,
+    stored: Mapping[str, TensorInfo],
+    biases: Collection[str],
+) -> dict[str, TensorInfo]:
+    """`stored` in the order of use, with fused matrices split. `biases` are the roles with one."""
+    _check_dimensions(source, config)
+    found: dict[str, TensorInfo] = {}
+    for info in stored.values():
+        for part in _split(info, config):
+            if found.setdefault(part.name, part) is not part:
+                raise damaged(source, f"it holds {part.name!r} twice")
+
+    table = {}
+    for name, shape in _expected(family, config, biases, "output.weight" in found):
+        if name not in found:
+            raise damaged(source, f"it has no tensor {name!r}")
+        table[name] = info = found.pop(name)
+        if info.shape != shape:
+            raise damaged(source, f"{name!r} has the shape {info.shape}, and should have {shape}")
+        if len(shape) == 1 and info.type.name not in FLOAT_TYPES:
+            raise damaged(source, f"the vector {name!r} is stored as {info.type.name}")
+    if found:
+        raise NoriaError(
+            f"{source} has the tensor {next(iter(found))!r}, which is no part of a {family.name} "
+            "model of its config. This variant is not supported: use another file of the model."
+        )
+    return table
+
+
+def fused_parts(name: str, rows: int, config: Config) -> dict[str, range]:
+    """The rows that each matrix takes in the stored one, which is usually that matrix alone."""
+    layer, _, role = name.removesuffix(".weight").rpartition(".")
+    shapes = _matrix_shapes(config)
+    roles = {"attn_qkv": QKV, "ffn_up": ("ffn_gate", "ffn_up")}.get(role, ())
+    if not roles or rows != sum(shapes[role][0] for role in roles):
+        return {name: range(rows)}
+    parts, first = {}, 0
+    for role in roles:
+        parts[f"{layer}.{role}.weight"] = range(first, first + shapes[role][0])
+        first += shapes[role][0]
+    return parts
+
+
+def _split(info: TensorInfo, config: Config) -> Iterator[TensorInfo]:
+    if len(info.shape) != 2:
+        yield info
+        return
+    outputs, inputs = info.shape
+    row_bytes = info.type.bytes_for(inputs)
+    for name, rows in fused_parts(info.name, outputs, config).items():
+        extents = info.locate(rows.start * row_bytes, len(rows) * row_bytes)
+        yield TensorInfo(name, info.type, (len(rows), inputs), extents)
+
+
+def _matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
+    queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
+    return {
+        "attn_q": (queries, config.width),
+        "attn_k": (keys, config.width),
+        "attn_v": (keys, config.width),
+        "attn_output": (config.width, queries),
+        "ffn_gate": (config.hidden_width, config.width),
+        "ffn_up": (config.hidden_width, config.width),
+        "ffn_down": (config.width, config.hidden_width),
+    }
+
+
+def _expected(
+    family: Family, config: Config, biases: Collection[str], has_output: bool
+) -> Iterator[tuple[str, tuple[int, ...]]]:
+    norms = {"attn_norm": config.width, "ffn_norm": config.width}
+    if family.head_norms:
+        norms |= {"attn_q_norm": config.head_width, "attn_k_norm": config.head_width}
+    if family.post_norms:
+        norms |= {"post_attention_norm": config.width, "post_ffw_norm": config.width}
+
+    yield "token_embd.weight", (config.vocabulary_size, config.width)
+    for index in range(len(config.layers)):
+        for role, size in norms.items():
+            yield f"blk.{index}.{role}.weight", (size,)
+        for role, shape in _matrix_shapes(config).items():
+            yield f"blk.{index}.{role}.weight", shape
+            if role in biases:
+                yield f"blk.{index}.{role}.bias", shape[:1]
+    yield "output_norm.weight", (config.width,)
+    if has_output:
+        yield "output.weight", (config.vocabulary_size, config.width)
+
+
+def _check_dimensions(source: Path, config: Config) -> None:
+    inputs = (config.width, config.hidden_width, config.heads * config.head_width)
+    if any(size % _INPUT_MULTIPLE for size in inputs):
+        cause = f"its matrices' inputs {inputs} are not all multiples of {_INPUT_MULTIPLE}"
+    elif config.head_width % 2:
+        cause = f"its heads have the odd width {config.head_width}"
+    elif config.heads % config.kv_heads:
+        cause = f"its {config.heads} heads cannot share {config.kv_heads} key heads evenly"
+    elif config.vocabulary_size > limits.VOCABULARY:
+        cause = f"it has more than {limits.VOCABULARY:,} tokens"
+    else:
+        return
+    raise NoriaError(f"{source} is not supported: {cause}. Use another model.")
