@@ -1,0 +1,146 @@
+"""The kernel that attends. A unit is a bundle of query heads that share their keys, in one row.
+
+Visible keys are collected in order of position and folded into a running softmax, a batch at a
+time. Batches are counted in visible keys, so neither pages nor other branches of a tree leave a
+trace in the result, which replaces the query.
+"""
+
+import math
+
+from noria.kernels.cpu.jit.function import Function
+from noria.kernels.cpu.jit.values import ADDRESS, F16, F32, I8, I64, Type, Value
+from noria.kernels.cpu.jit.vectors import FLOATS, LANES, exp, fma, fold, fold_each
+from noria.kernels.cpu.paging import Paging
+
+_BATCH = 64
+_SUM_REGISTERS = 12
+
+
+def bundle_heads(heads: int, kv_heads: int) -> int:
+    """Heads in a bundle share the work of reading and widening each key."""
+    return next(count for count in (4, 3, 2, 1) if heads // kv_heads % count == 0)
+
+
+def attend(f: Function, head_width: int, bundle: int) -> None:
+    paging = Paging(
+        f, head_width, rows=I64, ancestry=ADDRESS, ancestry_stride=I64, window=I64, scale=F32
+    )
+    rows, ancestry, ancestry_stride, window, scale = paging.more
+    keys = f.stack(_BATCH * ADDRESS.bytes)
+    with f.range(f.first, f.last) as unit:
+        row, head = unit % rows, unit // rows * bundle
+        kv_head = head // (paging.heads // paging.kv_heads)
+        table, own_index, tree_start = paging.place(row)
+        oldest = (window > 0).select(paging.position(row) - window + 1, 0).max(0)
+        depths = ancestry + (row * ancestry_stride - tree_start)
+        softmax = _Softmax(paging.head(row, head), head_width, bundle, scale)
+        index = f.variable(I64, oldest.min(tree_start))
+        with f.repeat() as batches:
+            count = f.variable(I64, 0)
+            with f.repeat() as search:
+                at = index.value
+                search.only_while((count.value < _BATCH) & (at < own_index + 1))
+                (keys + count.value * ADDRESS.bytes).store(paging.key(table, at, kv_head))
+                count.value += 1
+                with f.when(at + 1 > tree_start):
+                    depth = depths.item(I8, at).to(I64, signed=False)
+                    with f.when(depth.equals(0) | (tree_start + depth - 1 < oldest)):
+                        count.value -= 1
+                index.value = at + 1
+            batches.only_while(count.value > 0)
+            softmax.include(keys, count.value, paging.key_to_value)
+        softmax.finish()
+
+
+class _Softmax:
+    """For each head: the highest score so far, and sums of weights and values relative to it."""
+
+    def __init__(self, queries: Value, head_width: int, bundle: int, scale: Value) -> None:
+        self._f = f = queries.function
+        self._width, self._heads, self._scale = head_width, range(bundle), scale
+        self._columns = range(0, head_width, LANES)
+        self._queries = [queries + head * head_width * F32.bytes for head in self._heads]
+        self._highest = [f.variable(F32, -math.inf) for _ in self._heads]
+        self._totals = [f.variable(FLOATS, 0.0) for _ in self._heads]
+        self._sums = [{at: f.stack(FLOATS.bytes) for at in self._columns} for _ in self._heads]
+        self._products = [f.stack(_BATCH * FLOATS.bytes) for _ in self._heads]
+        self._weights = [f.stack(_BATCH * F32.bytes) for _ in self._heads]
+        for sums in self._sums:
+            for address in sums.values():
+                address.store(f.value(FLOATS, 0.0))
+
+    def include(self, keys: Value, count: Value, key_to_value: Value) -> None:
+        self._multiply(keys, count)
+        fades = [self._weigh(head, count) for head in self._heads]
+        step = min(LANES, _SUM_REGISTERS // len(self._heads))
+        for first in range(0, len(self._columns), step):
+            self._add_values(keys, count, key_to_value, fades, self._columns[first : first + step])
+
+    def finish(self) -> None:
+        for query, total, sums in zip(self._queries, self._totals, self._sums, strict=True):
+            divisor = fold(total.value)
+            for column, address in sums.items():
+                result = (address.load(FLOATS) / divisor).pick(range(self._lanes(column)))
+                (query + column * F32.bytes).store(result)
+
+    def _multiply(self, keys: Value, count: Value) -> None:
+        with self._f.range(0, count) as at:
+            key = keys.item(ADDRESS, at)
+            products = [self._f.value(FLOATS, 0.0) for _ in self._heads]
+            for column in self._columns:
+                part = self._load(key, F16, column)
+                for head, query in enumerate(self._queries):
+                    products[head] = fma(part, self._load(query, F32, column), products[head])
+            for address, product in zip(self._products, products, strict=True):
+                (address + at * FLOATS.bytes).store(product)
+
+    def _weigh(self, head: int, count: Value) -> Value:
+        """Turn products into weights. Returns the factor by which the earlier sums fade."""
+        f, weights = self._f, self._weights[head]
+        best = f.variable(FLOATS, self._highest[head].value)
+        with f.range(0, count, LANES) as at:
+            products = [self._products[head].item(FLOATS, at + lane) for lane in range(LANES)]
+            scores = fold_each(products) * self._scale
+            # An infinite score becomes NaN, or a key at minus infinity would go unnoticed.
+            scores = fma(scores, 0.0, scores)
+            present = f.value(FLOATS, range(LANES)) < (count - at).to(F32)
+            scores = present.select(scores, -math.inf)
+            (weights + at * F32.bytes).store(scores)
+            best.value = best.value.max(scores)
+        highest = fold(best.value, Value.max)
+        fade = exp(self._highest[head].value - highest)
+        self._highest[head].value = highest
+        self._totals[head].value *= fade
+        with f.range(0, count, LANES) as at:
+            address = weights + at * F32.bytes
+            weight = exp(address.load(FLOATS) - highest)
+            address.store(weight)
+            self._totals[head].value += weight
+        return fade
+
+    def _add_values(
+        self, keys: Value, count: Value, key_to_value: Value, fades: list[Value], columns: range
+    ) -> None:
+        sums = {
+            (head, column): self._f.variable(FLOATS, self._sums[head][column].load(FLOATS) * fade)
+            for head, fade in enumerate(fades)
+            for column in columns
+        }
+        with self._f.range(0, count) as at:
+            value = keys.item(ADDRESS, at) + key_to_value
+            weights = [address.item(F32, at) for address in self._weights]
+            for column in columns:
+                part = self._load(value, F16, column)
+                for head, weight in enumerate(weights):
+                    sums[head, column].value = fma(part, weight, sums[head, column].value)
+        for (head, column), total in sums.items():
+            self._sums[head][column].store(total.value)
+
+    def _lanes(self, column: int) -> int:
+        return min(LANES, self._width - column)
+
+    def _load(self, head: Value, element: Type, column: int) -> Value:
+        """Eight columns as fp32, with zeros past the end of the head."""
+        lanes = self._lanes(column)
+        values = (head + column * element.bytes).load(element[lanes]).to(F32)
+        return values.pick([min(lane, lanes) for lane in range(LANES)], 0.0)

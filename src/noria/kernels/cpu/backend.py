@@ -1,0 +1,199 @@
+"""The `Backend` for processors: each call becomes steps, which a pool of threads runs."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from noria.base.progress import Progress, silent
+from noria.base.units import round_up
+from noria.formats.config import Activation
+from noria.kernels.cpu import attention, elementwise, lookup, operands, products, rope
+from noria.kernels.cpu.jit.compiler import Compiler, Kernel
+from noria.kernels.cpu.jit.pool import Pool
+from noria.kernels.cpu.jit.targets import Target, host_targets
+from noria.kernels.cpu.jit.vectors import CACHE_LINE_BYTES
+from noria.kernels.cpu.scratch import GROUP, operand_bytes, widest_operand
+from noria.kernels.interface import Attention, Limits, Matrix, Rows
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_FLOAT_BYTES = 4
+
+
+class CpuOperand(NamedTuple):
+    """The shape of what the back end's scratch memory holds."""
+
+    rows: int
+    width: int
+
+
+class CpuBackend:
+    def __init__(
+        self,
+        limits: Limits,
+        threads: int,
+        progress: Progress = silent,
+        *,
+        target: Target | None = None,
+    ) -> None:
+        self._limits = limits
+        compiler = Compiler(target or host_targets()[0], progress)
+        self._kernel = compiler.kernel
+        self._pool = Pool(compiler, threads)
+        self._submit: Callable[[bytes], None] = self._pool.run
+        coded_bytes, float_bytes = operand_bytes(limits)
+        self._scratch = np.empty(coded_bytes + float_bytes + CACHE_LINE_BYTES, np.uint8)
+        self._coded = round_up(self._scratch.ctypes.data, CACHE_LINE_BYTES)
+        self._floats = self._coded + coded_bytes
+
+    def lookup(self, table: Matrix, ids: "Tensor", scale: float, out: "Tensor") -> None:
+        step = self._kernel(lookup.lookup, table.type).step(
+            ids.shape[0],
+            table=table.data.data_ptr(),
+            row_bytes=table.type.bytes_for(table.inputs),
+            outputs=table.outputs,
+            inputs=table.inputs,
+            ids=ids.data_ptr(),
+            scale=scale,
+            out=out.data_ptr(),
+            stride=out.stride(0),
+        )
+        self._submit(step)
+
+    def operand(self, x: "Tensor") -> CpuOperand:
+        return self._prepare(self._kernel(operands.plain), x, x.shape[1])
+
+    def normed(self, x: "Tensor", weight: "Tensor", epsilon: float) -> CpuOperand:
+        kernel = self._kernel(operands.normed)
+        return self._prepare(kernel, x, x.shape[1], weight=weight.data_ptr(), epsilon=epsilon)
+
+    def gated(self, gate_up: "Tensor", activation: Activation) -> CpuOperand:
+        kernel = self._kernel(operands.gated, activation)
+        return self._prepare(kernel, gate_up, gate_up.shape[1] // 2)
+
+    def attended(self, qkv: "Tensor", rows: Rows, layer: Attention) -> CpuOperand:
+        count = qkv.shape[0]
+        _, _, kv_heads, _, head_width = layer.cache.shape
+        bundle = attention.bundle_heads(layer.heads, kv_heads)
+        paging = {
+            "qkv": qkv.data_ptr(),
+            "stride": qkv.stride(0),
+            "heads": layer.heads,
+            "kv_heads": kv_heads,
+            "cache": layer.cache.data_ptr(),
+            "page_stride": layer.cache.stride(0),
+            "positions": rows.positions.data_ptr(),
+            "owners": rows.owners.data_ptr(),
+            "segments": rows.segments.data_ptr(),
+            "tables": rows.tables.data_ptr(),
+            "table_stride": rows.tables.stride(0),
+        }
+        store = self._kernel(rope.rotate_and_store, head_width, layer.adjacent).step(
+            count,
+            frequencies=layer.frequencies.data_ptr(),
+            pairs=layer.frequencies.shape[0],
+            magnitude=layer.magnitude,
+            **paging,
+        )
+        attend = self._kernel(attention.attend, head_width, bundle).step(
+            count * layer.heads // bundle,
+            rows=count,
+            ancestry=rows.ancestry.data_ptr(),
+            ancestry_stride=rows.ancestry.stride(0),
+            window=layer.window,
+            scale=layer.scale,
+            **paging,
+        )
+        self._submit(store + attend)
+        return self._prepare(self._kernel(operands.plain), qkv, layer.heads * head_width)
+
+    def multiply(
+        self,
+        x: CpuOperand,
+        matrices: Sequence[Matrix],
+        out: "Tensor",
+        *,
+        scale: float = 1.0,
+        add: bool = False,
+    ) -> None:
+        write = products.one_row if x.rows == 1 else products.many_rows
+        steps, column = b"", 0
+        for data, kind, outputs, inputs in matrices:
+            if inputs != x.width:
+                raise ValueError(f"A matrix of {inputs} inputs cannot take rows of {x.width}.")
+            steps += self._kernel(write, kind).step(
+                -(-outputs // products.TILE_OUTPUTS),
+                weights=data.data_ptr(),
+                row_bytes=kind.bytes_for(inputs),
+                outputs=outputs,
+                inputs=inputs,
+                coded=self._coded,
+                floats=self._floats,
+                rows=x.rows,
+                out=out.data_ptr() + column * _FLOAT_BYTES,
+                stride=out.stride(0),
+                scale=scale,
+                add=add,
+            )
+            column += outputs
+        if out.shape[0] < x.rows or out.shape[1] < column:
+            raise ValueError(f"{x.rows} x {column} results do not fit in {tuple(out.shape)}.")
+        self._submit(steps)
+
+    def norm(self, x: "Tensor", weight: "Tensor", epsilon: float) -> None:
+        step = self._kernel(elementwise.norm).step(
+            x.shape[0],
+            x=x.data_ptr(),
+            stride=x.stride(0),
+            runs=x.shape[1] // weight.shape[0],
+            weight=weight.data_ptr(),
+            width=weight.shape[0],
+            epsilon=epsilon,
+        )
+        self._submit(step)
+
+    def add(self, x: "Tensor", other: "Tensor", scale: float = 1.0) -> None:
+        step = self._kernel(elementwise.add).step(
+            x.shape[0],
+            x=x.data_ptr(),
+            stride=x.stride(0),
+            other=other.data_ptr(),
+            other_stride=other.stride(0) if other.shape == x.shape else 0,
+            width=x.shape[1],
+            scale=scale,
+        )
+        self._submit(step)
+
+    def capture(self, work: Callable[[], None], *, torch_ops: bool = False) -> Callable[[], None]:
+        if torch_ops:
+            return work
+        recorded: list[bytes] = []
+        submit, self._submit = self._submit, recorded.append
+        try:
+            work()
+        finally:
+            self._submit = submit
+        steps = b"".join(recorded)
+        return lambda: self._submit(steps)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _prepare(self, kernel: Kernel, x: "Tensor", width: int, **more: float) -> CpuOperand:
+        rows = x.shape[0]
+        if rows > self._limits.rows or width > widest_operand(self._limits) or width % GROUP:
+            raise ValueError(f"An operand of {rows} x {width} does not suit {self._limits}.")
+        step = kernel.step(
+            rows,
+            x=x.data_ptr(),
+            stride=x.stride(0),
+            width=width,
+            rows=rows,
+            coded=self._coded,
+            floats=self._floats,
+            **more,
+        )
+        self._submit(step)
+        return CpuOperand(rows, width)

@@ -1,0 +1,85 @@
+"""Blocks of 256 whose groups have small integer scales. `g` is a group's number, 0 to 7."""
+
+from noria.kernels.cpu.decoders.span import Span, bits, each, merged
+from noria.kernels.cpu.decoders.weights import Codes
+from noria.kernels.cpu.jit.values import F32, I8, I16, I32, Value
+
+
+def _two_bits(span: Span, place: int, to: int = 0) -> list[Value]:
+    """Four groups share 32 bytes, each with two bits of every byte."""
+    return bits(span.words(lambda g: place + g // 4 * 32, 8), lambda g: g % 4 * 2, 2, to)
+
+
+def _four_bits(span: Span, place: int) -> list[Value]:
+    """Two groups share 32 bytes, each with half of every byte."""
+    return bits(span.words(lambda g: place + g // 2 * 32, 8), lambda g: g % 2 * 4, 4)
+
+
+def _one_bit(span: Span, place: int, to: int) -> list[Value]:
+    """All groups share 32 bytes, each with one bit of every byte."""
+    return bits(span.words(place, 8), lambda g: g, 1, to)
+
+
+# | s: 16 | q: 64 | d: 2 | m: 2 |
+# Every 16 weights have a byte of s: a scale in its low half and a minimum in its high half.
+# weight = d * scale * code - m * minimum
+def q2_k(span: Span) -> Codes:
+    pair, d, m = span.field(I16, lambda g: 2 * g), span.half(80), span.half(82) * -1.0
+    return Codes(
+        _two_bits(span, 16),
+        [(pair >> at & 15).to(F32) * d for at in (0, 8)],
+        top=3,
+        offsets=[(pair >> at & 15).to(F32) * m for at in (4, 12)],
+    )
+
+
+# | h: 32 | q: 64 | s: 12 | d: 2 |
+# h has each code's third bit. s has 16 scales: their low nibbles in 8 bytes, their top bits in 4.
+# weight = d * (scale - 32) * (code - 4)
+def q3_k(span: Span) -> Codes:
+    low = span.field(I16, lambda g: 96 + g % 4 * 2) >> each(lambda g: g // 4 * 4) & 0x0F0F
+    high = span.field(I16, lambda g: 104 + g % 2 * 2) >> each(lambda g: g // 2 * 2) & 0x0303
+    pair, d = low | high << 4, span.half(108)
+    scales = [((pair >> at & 63) - 32).to(F32) * d for at in (0, 8)]
+    return Codes(merged(_two_bits(span, 32), _one_bit(span, 0, to=2)), scales, top=7, zero=4)
+
+
+def _with_minimums(span: Span, words: list[Value], top: int) -> Codes:
+    """Bytes 4..11 hold the scales, then the minimums, of groups 0..3 in their low six bits.
+
+    Their top bits are those of groups 4..7, whose low nibbles lie in bytes 12..15.
+    """
+    block = span.blocks[0]
+    first, second, rest = (block.item(I32, at) for at in (1, 2, 3))
+
+    def unpack(own: Value, nibbles: Value) -> Value:
+        late = nibbles & 0x0F0F0F0F | own >> 2 & 0x30303030
+        both = span.function.vector([own & 0x3F3F3F3F, late])
+        return both.view(I8).to(I32, signed=False).to(F32)
+
+    scales, minimums = unpack(first, rest), unpack(second, rest >> 4)
+    return Codes(words, [scales * span.half(0)], top, offsets=[minimums * (span.half(2) * -1.0)])
+
+
+# | d: 2 | m: 2 | s: 12 | q: 128 |
+# s has a scale and a minimum of six bits for each group.
+# weight = d * scale * code - m * minimum
+def q4_k(span: Span) -> Codes:
+    return _with_minimums(span, _four_bits(span, 16), top=15)
+
+
+# | d: 2 | m: 2 | s: 12 | h: 32 | q: 128 |
+# As Q4_K, and h has each code's fifth bit.
+# weight = d * scale * code - m * minimum
+def q5_k(span: Span) -> Codes:
+    return _with_minimums(span, merged(_four_bits(span, 48), _one_bit(span, 16, to=4)), top=31)
+
+
+# | q: 128 | h: 64 | s: 16 | d: 2 |
+# In q, groups g and g + 2 share bytes. h has the top two bits, s a signed scale for every 16.
+# weight = d * scale * (code - 32)
+def q6_k(span: Span) -> Codes:
+    low = bits(span.words(lambda g: g // 4 * 64 + g % 2 * 32, 8), lambda g: g % 4 // 2 * 4, 4)
+    pairs, d = (span.blocks[0] + 192).load(I8[16]), span.half(208)
+    scales = [pairs.pick(range(half, 16, 2)).to(F32) * d for half in (0, 1)]
+    return Codes(merged(low, _two_bits(span, 128, to=4)), scales, top=63, zero=32)

@@ -1,0 +1,40 @@
+"""Kernels that change fp32 rows in place. A unit is a row."""
+
+from noria.kernels.cpu.jit.function import Function
+from noria.kernels.cpu.jit.values import ADDRESS, F32, I64, Value
+from noria.kernels.cpu.jit.vectors import LANES, fma, fold, sweep
+
+
+def inverse_rms(x: Value, width: Value, epsilon: Value) -> Value:
+    f = x.function
+    total = f.value(F32, 0.0)
+    squares = {lanes: f.variable(F32[lanes], 0.0) for lanes in (4 * LANES, 1)}
+    for column, lanes in sweep(width, 4 * LANES):
+        values = (x + column * F32.bytes).load(F32[lanes])
+        squares[lanes].value = fma(values, values, squares[lanes].value)
+    for part in squares.values():
+        total += fold(part.value)
+    return f.value(F32, 1.0) / f.call(F32, "llvm.sqrt.f32", total / width.to(F32) + epsilon)
+
+
+def norm(f: Function) -> None:
+    x, stride, runs, weight, width, epsilon = f.arguments(
+        x=ADDRESS, stride=I64, runs=I64, weight=ADDRESS, width=I64, epsilon=F32
+    )
+    with f.range(f.first, f.last) as row, f.range(0, runs) as run:
+        start = x + (row * stride + run * width) * F32.bytes
+        factor = inverse_rms(start, width, epsilon)
+        for column, lanes in sweep(width, LANES):
+            at, gain = start + column * F32.bytes, (weight + column * F32.bytes).load(F32[lanes])
+            at.store(at.load(F32[lanes]) * factor * gain)
+
+
+def add(f: Function) -> None:
+    x, stride, other, other_stride, width, scale = f.arguments(
+        x=ADDRESS, stride=I64, other=ADDRESS, other_stride=I64, width=I64, scale=F32
+    )
+    with f.range(f.first, f.last) as row:
+        for column, lanes in sweep(width, LANES):
+            at = x + (row * stride + column) * F32.bytes
+            addend = (other + (row * other_stride + column) * F32.bytes).load(F32[lanes])
+            at.store(at.load(F32[lanes]) + addend * scale)

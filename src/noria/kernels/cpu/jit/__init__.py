@@ -1,0 +1,1 @@
+"""Writing, compiling and running native code. Nothing here knows of weights or models."""

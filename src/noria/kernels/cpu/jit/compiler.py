@@ -1,0 +1,120 @@
+"""From IR to machine code in this process, by way of a cache on disk."""
+
+import hashlib
+import os
+import struct
+import tempfile
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from noria.base.errors import warn
+from noria.base.folders import cache_folder
+from noria.base.progress import Progress
+from noria.kernels.cpu.jit.function import ENTRY, SLOT_BYTES, Function
+from noria.kernels.cpu.jit.targets import Target
+from noria.kernels.cpu.jit.values import F32
+
+STEP_BYTES = 24 * SLOT_BYTES
+"""A step is a kernel's address, its count of units, and its arguments."""
+
+_SPEED_LEVEL = 2
+# Kernels are vectorised and unrolled as they are written.
+_PASSES_OFF = ("loop_vectorization", "slp_vectorization", "loop_unrolling", "loop_interleaving")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=_SPEED_LEVEL, jit=True
+    )
+
+
+def compile_object(function: Function) -> bytes:
+    """An ELF object file for the function's target, which need not be this machine."""
+    machine = _machine(function.target)
+    module = llvm.parse_assembly(function.text(), llvm.create_context())
+    module.triple, module.data_layout = function.target.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=_SPEED_LEVEL)
+    for name in _PASSES_OFF:
+        setattr(tuning, name, False)
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return bytes(machine.emit_object(module))
+
+
+class Kernel:
+    """Loaded code, which stays in memory for as long as this object lives."""
+
+    def __init__(self, function: Function, code: bytes) -> None:
+        self._engine = llvm.create_mcjit_compiler(
+            llvm.parse_assembly(""), _machine(function.target)
+        )
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(ENTRY)
+        self._names = tuple(function.signature)
+        slots = "qq" + "".join("f4x" if t == F32 else "q" for t in function.signature.values())
+        self._layout = struct.Struct(f"<{slots}{STEP_BYTES - struct.calcsize('<' + slots)}x")
+
+    def step(self, units: int, **arguments: float) -> bytes:
+        return self._layout.pack(self.address, units, *map(arguments.__getitem__, self._names))
+
+
+class Compiler:
+    """Makes each kernel once. A cached file is named by a hash of its IR, so none is ever stale."""
+
+    def __init__(self, target: Target, progress: Progress) -> None:
+        self._target, self._progress = target, progress
+        self._folder = cache_folder() / "cpu"
+        self._may_save = True
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def kernel(self, write: Callable[..., None], *constants: Hashable) -> Kernel:
+        """The kernel that `write(function, *constants)` writes."""
+        kernel = self._kernels.get((write, constants))
+        if kernel is None:
+            function = Function(self._target)
+            write(function, *constants)
+            kernel = Kernel(function, self._code(function, write.__name__))
+            self._kernels[write, constants] = kernel
+        return kernel
+
+    def _code(self, function: Function, name: str) -> bytes:
+        recipe = (function.text(), self._target, llvm.llvm_version_info, _SPEED_LEVEL, _PASSES_OFF)
+        path = self._folder / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}"
+        code = _read_intact(path)
+        if code is None:
+            with self._progress(f"Compiling the CPU kernel {name}", 1, "steps") as advance:
+                code = compile_object(function)
+                advance(1)
+            if self._may_save:
+                self._save(path, code)
+        return code
+
+    def _save(self, path: Path, code: bytes) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            handle, temporary = tempfile.mkstemp(dir=self._folder)
+            with os.fdopen(handle, "wb") as file:
+                file.write(hashlib.sha256(code).digest() + code)
+            Path(temporary).replace(path)
+        except OSError as error:
+            self._may_save = False
+            warn(
+                f"Compiled kernels cannot be kept in {self._folder} ({error.strerror}), so every "
+                "run compiles them again. Set XDG_CACHE_HOME to a folder that can be written."
+            )
+
+
+def _read_intact(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return code if hashlib.sha256(code).digest() == checksum else None

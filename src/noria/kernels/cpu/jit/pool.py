@@ -1,0 +1,56 @@
+"""Threads that run steps, without the GIL."""
+
+import ctypes
+import threading
+import weakref
+
+from noria.kernels.cpu.jit import scheduler
+from noria.kernels.cpu.jit.compiler import Compiler, Kernel
+from noria.kernels.cpu.jit.scheduler import Board
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+class Pool:
+    """The caller of `run` is one of the `threads`."""
+
+    def __init__(self, compiler: Compiler, threads: int) -> None:
+        if threads < 1:
+            raise ValueError(f"A pool cannot have {threads} threads.")
+        self._board = board = Board(threads=threads)
+        self._lead_code = compiler.kernel(scheduler.lead)
+        self._lead = _Entry(self._lead_code.address)
+        self._leading = threading.Lock()
+        libc = ctypes.CDLL(None)
+        libc.sem_init(board.work_came, 0, 0)
+        libc.sem_init(board.work_ended, 0, 0)
+        assist = compiler.kernel(scheduler.assist)
+        helpers: list[threading.Thread] = []
+        self.close = weakref.finalize(self, _dismiss, libc, board, helpers)
+        for _ in range(threads - 1):
+            helper = threading.Thread(target=_help, args=(assist, board), name="noria-cpu")
+            helper.daemon = True
+            helper.start()
+            helpers.append(helper)
+
+    def run(self, steps: bytes) -> None:
+        """Run the steps in order, each on all threads."""
+        board = self._board
+        start = ctypes.c_void_p.from_buffer(ctypes.c_char_p(steps)).value or 0
+        end = start + len(steps)
+        with self._leading:
+            board.next_step = start
+            while board.next_step < end:
+                self._lead(ctypes.addressof(board), 0, end)
+
+
+def _help(assist: Kernel, board: Board) -> None:
+    _Entry(assist.address)(ctypes.addressof(board), 0, 0)
+
+
+def _dismiss(libc: ctypes.CDLL, board: Board, helpers: list[threading.Thread]) -> None:
+    board.closing = 1
+    for _ in helpers:
+        libc.sem_post(board.work_came)
+    for helper in helpers:
+        helper.join()

@@ -1,0 +1,147 @@
+"""The native half of the thread pool: one thread leads through the steps, and the others help.
+
+A step ends when its units are done, not when every thread has seen it. So a helper that is asleep,
+or has lost its core, holds nobody up unless it is in the middle of some units.
+"""
+
+import ctypes
+import time
+
+from noria.kernels.cpu.jit.compiler import STEP_BYTES
+from noria.kernels.cpu.jit.function import SLOT_BYTES, Function
+from noria.kernels.cpu.jit.values import ADDRESS, I32, I64, Like, Value
+
+_HELPER_SPIN_NS = 300_000
+"""Long enough to bridge the Python between two calls, and short beside a wait for the disk."""
+_LEADER_SPIN_NS = 200_000
+_TURN_NS = 50_000_000
+"""The leader returns to Python this often, which is when Ctrl-C is noticed."""
+_LEADER_ASLEEP = 1 << 62
+
+_Semaphore = ctypes.c_int64 * 8
+
+
+class Board(ctypes.Structure):
+    """What the threads share."""
+
+    _fields_ = (
+        ("unclaimed", ctypes.c_int64),
+        ("unfinished", ctypes.c_int64),
+        ("step", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        ("sleepers", ctypes.c_int64),
+        ("closing", ctypes.c_int64),
+        ("next_step", ctypes.c_int64),
+        ("work_came", _Semaphore),
+        ("work_ended", _Semaphore),
+    )
+
+
+def lead(f: Function) -> None:
+    """Run the steps from `next_step` up to the address `last`, or as many as fit in one turn."""
+    deadline = _now_ns(f) + _TURN_NS
+    with f.repeat() as steps:
+        step = _at(f, "next_step").load(ADDRESS)
+        units = step.item(I64, 1)
+        alone = (units < 2) | _at(f, "threads").load(I64).equals(1)
+        with f.when(alone):
+            _run(step, f.value(I64, 0), units)
+        with f.when(alone ^ 1):
+            _at(f, "step").store(step)
+            _write(f, "unfinished", units)
+            _write(f, "unclaimed", units)
+            with f.when(_read(f, "sleepers") > 0), f.range(0, _change(f, "xchg", "sleepers", 0)):
+                f.call(I32, "sem_post", _at(f, "work_came"))
+            _work(f)
+            _await_helpers(f)
+        _at(f, "next_step").store(step + STEP_BYTES)
+        steps.only_while((_at(f, "next_step").load(I64) < f.last) & (_now_ns(f) < deadline))
+
+
+def assist(f: Function) -> None:
+    """Help with every step until the pool closes."""
+    with f.repeat() as life:
+        life.only_while(_read(f, "closing").equals(0))
+        _work(f)
+        deadline = _now_ns(f) + _HELPER_SPIN_NS
+        with f.repeat() as spin:
+            with f.range(0, 64):
+                spin.only_while(_read(f, "unclaimed").equals(0))
+                _pause(f)
+            f.call(I32, "sched_yield")
+            spin.only_while(_now_ns(f) < deadline)
+        with f.when((_now_ns(f) > deadline) & _read(f, "unclaimed").equals(0)):
+            # A step that starts just now is missed, and the next one brings the wake-up.
+            _change(f, "add", "sleepers", 1)
+            _sleep(f, "work_came")
+
+
+def _work(f: Function) -> None:
+    """Claim and do units while there are any: many at first, and few near the end."""
+    with f.repeat() as loop:
+        unclaimed = _read(f, "unclaimed")
+        loop.only_while(unclaimed > 0)
+        share = (unclaimed - 1) // (_at(f, "threads").load(I64) * 2) + 1
+        with f.when(_replace(f, "unclaimed", unclaimed, unclaimed - share)):
+            # Only now is it safe to look at the step: it cannot end while these units are ours.
+            step = _at(f, "step").load(ADDRESS)
+            first = step.item(I64, 1) - unclaimed
+            _run(step, first, first + share)
+            with f.when((_change(f, "sub", "unfinished", share) - share).equals(_LEADER_ASLEEP)):
+                f.call(I32, "sem_post", _at(f, "work_ended"))
+
+
+def _await_helpers(f: Function) -> None:
+    deadline = _now_ns(f) + _LEADER_SPIN_NS
+    with f.repeat() as spin:
+        spin.only_while((_read(f, "unfinished") > 0) & (_now_ns(f) < deadline))
+        _pause(f)
+    with f.when(_change(f, "add", "unfinished", _LEADER_ASLEEP) > 0):
+        _sleep(f, "work_ended")
+
+
+def _run(step: Value, first: Value, last: Value) -> None:
+    kernel, slots = step.load(ADDRESS), step + 2 * SLOT_BYTES
+    step.function.emit(f"call void {kernel.name}({slots}, {first}, {last})")
+
+
+def _sleep(f: Function, semaphore: str) -> None:
+    with f.repeat() as interrupted:
+        interrupted.only_while(f.call(I32, "sem_wait", _at(f, semaphore)).differs(0))
+
+
+def _pause(f: Function) -> None:
+    if f.target.is_x86:
+        f.do("llvm.x86.sse2.pause")
+    else:
+        f.do("llvm.aarch64.isb", f.value(I32, 15))
+
+
+def _now_ns(f: Function) -> Value:
+    clock = f.stack(2 * I64.bytes)
+    f.call(I32, "clock_gettime", f.value(I32, time.CLOCK_MONOTONIC), clock)
+    return clock.item(I64, 0) * 1_000_000_000 + clock.item(I64, 1)
+
+
+def _at(f: Function, field: str) -> Value:
+    offset: int = getattr(Board, field).offset
+    return f.slots + offset
+
+
+def _read(f: Function, field: str) -> Value:
+    return f.compute(I64, f"load atomic i64, {_at(f, field)} acquire, align 8")
+
+
+def _write(f: Function, field: str, value: Value) -> None:
+    f.emit(f"store atomic {value}, {_at(f, field)} release, align 8")
+
+
+def _change(f: Function, operation: str, field: str, operand: Like) -> Value:
+    """Returns what the field held before."""
+    return f.compute(I64, f"atomicrmw {operation} {_at(f, field)}, {f.value(I64, operand)} acq_rel")
+
+
+def _replace(f: Function, field: str, old: Value, new: Value) -> Value:
+    """Returns whether the field still held `old`, and so was replaced."""
+    pair = f.compute(I64, f"cmpxchg {_at(f, field)}, {old}, {new} acq_rel acquire")
+    return f.compute(I64, f"extractvalue {{i64, i1}} {pair.name}, 0").equals(old)

@@ -1,0 +1,126 @@
+"""Kernels that turn fp32 rows into the operand of the next products. A unit is a row.
+
+An operand is kept in two forms, each as `[span, row]`. Float weights read spans of 64 floats.
+Quantised weights read spans of 8 groups of 32 int8 codes, in which lane `g` of each vector belongs
+to group `g`:
+
+    8 vectors   vector j holds the codes 4j .. 4j+3 of each group
+    1 vector    scales
+    3 vectors   sums of codes: of the whole group, its first half and its second half
+
+The last span is padded with zeros.
+"""
+
+import math
+from collections.abc import Callable
+
+from noria.formats.config import Activation
+from noria.kernels.cpu.elementwise import inverse_rms
+from noria.kernels.cpu.jit.function import Function
+from noria.kernels.cpu.jit.values import ADDRESS, F32, I8, I32, I64, Type, Value
+from noria.kernels.cpu.jit.vectors import (
+    FLOATS,
+    LANES,
+    ROUNDER,
+    WORDS,
+    dot,
+    exp,
+    fma,
+    fold,
+    transposed_words,
+)
+from noria.kernels.cpu.scratch import (
+    CODED_SPAN,
+    CODED_SPAN_BYTES,
+    FLOAT_SPAN,
+    FLOAT_SPAN_BYTES,
+    GROUP,
+)
+
+SCALES, SUMS, HALF_SUMS = 8, 9, (10, 11)
+"""Places in a coded span, counted in vectors."""
+
+_GROUP = F32[GROUP]
+
+
+class _Rows:
+    """The arguments that these kernels share, and the writing of one row."""
+
+    def __init__(self, f: Function, **more: Type) -> None:
+        self._x, self._stride, self.width, self._rows, self._coded, self._floats, *self.more = (
+            f.arguments(
+                x=ADDRESS, stride=I64, width=I64, rows=I64, coded=ADDRESS, floats=ADDRESS, **more
+            )
+        )
+
+    def source(self, row: Value) -> Value:
+        return self._x + row * self._stride * F32.bytes
+
+    def write(self, row: Value, group_at: Callable[[Value], Value]) -> None:
+        """`group_at(offset)` gives the 32 values that start that many bytes into the row."""
+        f = row.function
+        codes = f.stack(CODED_SPAN)
+        with f.range(0, self.width, CODED_SPAN) as first:
+            span = self._coded + (first // CODED_SPAN * self._rows + row) * CODED_SPAN_BYTES
+            with f.range(0, LANES) as group:
+                column = first + group * GROUP
+                values = f.variable(_GROUP, 0.0)
+                with f.when(column < self.width):
+                    values.value = group_at(column * F32.bytes)
+                floats = self._floats + (column // FLOAT_SPAN * self._rows + row) * FLOAT_SPAN_BYTES
+                (floats + column % FLOAT_SPAN * F32.bytes).store(values.value)
+                scale, rounded = _quantise(values.value)
+                (span + SCALES * FLOATS.bytes + group * F32.bytes).store(scale)
+                (codes + group * GROUP).store(rounded)
+            _arrange(codes, span)
+
+
+def _quantise(values: Value) -> tuple[Value, Value]:
+    # Compared as integers, NaN and infinity are the largest, so they end up in the scale.
+    largest = fold(values.view(I32) & 0x7FFFFFFF, Value.max).view(F32)
+    factor = values.function.value(F32, 127.0) / largest.max(1e-35)
+    return largest / 127.0, fma(values, factor, ROUNDER).view(I32).to(I8)
+
+
+def _arrange(codes: Value, span: Value) -> None:
+    ones = span.function.value(WORDS, 0x01010101)
+    sums = []
+    for half, place in enumerate(HALF_SUMS):
+        words = transposed_words([codes + group * GROUP + 16 * half for group in range(LANES)])
+        for at, word in enumerate(words, 4 * half):
+            (span + at * WORDS.bytes).store(word)
+        sums.append(dot([ones] * 4, words, top=1).to(F32))
+        (span + place * FLOATS.bytes).store(sums[half])
+    (span + SUMS * FLOATS.bytes).store(sums[0] + sums[1])
+
+
+def plain(f: Function) -> None:
+    rows = _Rows(f)
+    with f.range(f.first, f.last) as row:
+        x = rows.source(row)
+        rows.write(row, lambda at: (x + at).load(_GROUP))
+
+
+def normed(f: Function) -> None:
+    rows = _Rows(f, weight=ADDRESS, epsilon=F32)
+    weight, epsilon = rows.more
+    with f.range(f.first, f.last) as row:
+        x = rows.source(row)
+        factor = inverse_rms(x, rows.width, epsilon)
+        rows.write(row, lambda at: (x + at).load(_GROUP) * factor * (weight + at).load(_GROUP))
+
+
+def gated(f: Function, activation: Activation) -> None:
+    rows = _Rows(f)
+    with f.range(f.first, f.last) as row:
+        gate = rows.source(row)
+        up = gate + rows.width * F32.bytes
+        rows.write(
+            row, lambda at: _activate((gate + at).load(_GROUP), activation) * (up + at).load(_GROUP)
+        )
+
+
+def _activate(x: Value, activation: Activation) -> Value:
+    """Both are `x * sigmoid(z)`, since `(1 + tanh(u)) / 2` is `sigmoid(2u)`."""
+    z = x if activation == "silu" else fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi)
+    return x / (exp(z * -1.0) + 1.0)

@@ -1,0 +1,43 @@
+"""The arguments that both attention kernels take, and where they find a row's cache."""
+
+from noria.kernels.cpu.jit.function import Function
+from noria.kernels.cpu.jit.values import ADDRESS, F16, F32, I32, I64, Type, Value
+from noria.kernels.interface import PAGE_TOKENS
+
+
+class Paging:
+    def __init__(self, f: Function, head_width: int, **more: Type) -> None:
+        (
+            self._qkv, self._stride, self.heads, self.kv_heads, self._cache, self._page_stride,
+            self._positions, self._owners, self._segments, self._tables, self._table_stride,
+            *self.more,
+        ) = f.arguments(
+            qkv=ADDRESS, stride=I64, heads=I64, kv_heads=I64, cache=ADDRESS, page_stride=I64,
+            positions=ADDRESS, owners=ADDRESS, segments=ADDRESS, tables=ADDRESS, table_stride=I64,
+            **more,
+        )  # fmt: skip
+        self._head_width = head_width
+        self._key_bytes = head_width * F16.bytes
+        self.key_to_value = self.kv_heads * (PAGE_TOKENS * self._key_bytes)
+        """Bytes from a key to its value."""
+
+    def head(self, row: Value, head: Value) -> Value:
+        """The address of a head in `qkv`, where queries, keys and values are numbered through."""
+        return self._qkv + (row * self._stride + head * self._head_width) * F32.bytes
+
+    def position(self, row: Value) -> Value:
+        return self._positions.item(I32, row).to(I64)
+
+    def place(self, row: Value) -> tuple[Value, Value, Value]:
+        """The row's page table, its index in the cache, and the index at which its tree starts."""
+        owner = self._owners.item(I32, row).to(I64)
+        first_row, start, tree_start = (
+            self._segments.item(I32, owner * 4 + field).to(I64) for field in (0, 2, 3)
+        )
+        table = self._tables + owner * self._table_stride * I32.bytes
+        return table, start + row - first_row, tree_start
+
+    def key(self, table: Value, index: Value, kv_head: Value) -> Value:
+        page = table.item(I32, index // PAGE_TOKENS).to(I64)
+        within = (kv_head * PAGE_TOKENS + index % PAGE_TOKENS) * self._key_bytes
+        return self._cache + page * self._page_stride * F16.bytes + within

@@ -1,0 +1,87 @@
+"""Kernels that multiply an operand by a matrix of any type. A unit is a tile of outputs.
+
+Both keep eight running sums for each result, add to them span by span, and fold them at the end.
+They differ only in the order in which they visit results, so they agree to the bit.
+"""
+
+from noria.formats.tensor_types import TensorType
+from noria.kernels.cpu.decoders import span_bytes, spans
+from noria.kernels.cpu.jit.function import Function
+from noria.kernels.cpu.jit.values import ADDRESS, F32, I64, Value
+from noria.kernels.cpu.jit.vectors import FLOATS, LANES, fold, fold_each, prefetch, sweep
+from noria.kernels.cpu.scratch import CODED_SPAN_BYTES, FLOAT_SPAN_BYTES
+
+TILE_OUTPUTS = 16
+_TILE_ROWS = 32
+"""A tile's sums and one span of its rows fit in 32 KiB of first-level cache together."""
+_AHEAD_BYTES = 2048
+
+
+class _Product:
+    def __init__(self, f: Function, kind: TensorType) -> None:
+        (
+            self._weights, self.row_bytes, self.outputs, self.inputs, coded, floats, self.rows,
+            self._out, self._stride, self._scale, self._add,
+        ) = f.arguments(
+            weights=ADDRESS, row_bytes=I64, outputs=I64, inputs=I64, coded=ADDRESS, floats=ADDRESS,
+            rows=I64, out=ADDRESS, stride=I64, scale=F32, add=I64,
+        )  # fmt: skip
+        self._form = (
+            (floats, FLOAT_SPAN_BYTES) if kind.block_weights == 1 else (coded, CODED_SPAN_BYTES)
+        )
+
+    def weights(self, output: Value) -> Value:
+        return self._weights + output * self.row_bytes
+
+    def operand(self, span: Value, row: Value | int) -> Value:
+        start, size = self._form
+        return start + (span * self.rows + row) * size
+
+    def finish(self, row: Value | int, output: Value, results: Value) -> None:
+        at = self._out + (self._stride * row + output) * F32.bytes
+        total = at.function.variable(results.type, results * self._scale)
+        with at.function.when(self._add > 0):
+            total.value += at.load(results.type)
+        at.store(total.value)
+
+
+def one_row(f: Function, kind: TensorType) -> None:
+    """Reads the weights straight through, since memory sets the pace."""
+    product = _Product(f, kind)
+    with f.range(f.first * TILE_OUTPUTS, (f.last * TILE_OUTPUTS).min(product.outputs)) as output:
+        weights = product.weights(output)
+        sums = f.variable(FLOATS, 0.0)
+        for span, decode in spans(kind, product.inputs):
+            prefetch(weights + span * span_bytes(kind) + _AHEAD_BYTES, span_bytes(kind))
+            sums.value = decode(weights).accumulate(product.operand(span, 0), sums.value)
+        product.finish(0, output, fold(sums.value))
+
+
+def many_rows(f: Function, kind: TensorType) -> None:
+    """Decodes a span into registers once, and takes a tile of rows past it."""
+    product = _Product(f, kind)
+    tile = f.stack(TILE_OUTPUTS * _TILE_ROWS * FLOATS.bytes)
+    with f.range(f.first, f.last) as unit, f.range(0, product.rows, _TILE_ROWS) as first_row:
+        first = unit * TILE_OUTPUTS
+        outputs = (product.outputs - first).min(TILE_OUTPUTS)
+        rows = (product.rows - first_row).min(_TILE_ROWS)
+
+        def sums(output: Value, row: Value) -> Value:
+            return tile + (output * rows + row) * FLOATS.bytes
+
+        with f.range(0, outputs * rows) as at:
+            (tile + at * FLOATS.bytes).store(f.value(FLOATS, 0.0))
+        next_tile = product.weights(first + TILE_OUTPUTS)
+        for span, decode in spans(kind, product.inputs):
+            with f.range(0, outputs) as output:
+                ahead = (span * TILE_OUTPUTS + output) * span_bytes(kind)
+                prefetch(next_tile + ahead, span_bytes(kind))
+                weights = decode(product.weights(first + output))
+                with f.range(0, rows) as row:
+                    at, operand = sums(output, row), product.operand(span, first_row + row)
+                    at.store(weights.accumulate(operand, at.load(FLOATS)))
+        with f.range(0, rows) as row:
+            for output, lanes in sweep(outputs, LANES):
+                each = [sums(output + lane, row).load(FLOATS) for lane in range(lanes)]
+                results = fold_each(each) if lanes == LANES else fold(each[0])
+                product.finish(first_row + row, first + output, results)

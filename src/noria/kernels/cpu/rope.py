@@ -1,0 +1,49 @@
+"""The kernel that rotates queries and keys, and stores keys and values. A unit is a row."""
+
+from noria.kernels.cpu.jit.function import Function
+from noria.kernels.cpu.jit.values import ADDRESS, F16, F32, I64, Value
+from noria.kernels.cpu.jit.vectors import LANES, sweep
+from noria.kernels.cpu.paging import Paging
+
+
+def rotate_and_store(f: Function, head_width: int, adjacent: bool) -> None:
+    paging = Paging(f, head_width, frequencies=ADDRESS, pairs=I64, magnitude=F32)
+    frequencies, pairs, magnitude = paging.more
+    cosines, sines = (f.stack(head_width // 2 * F32.bytes) for _ in range(2))
+    with f.range(f.first, f.last) as row:
+        with f.range(0, pairs) as pair:
+            angle = paging.position(row).to(F32) * frequencies.item(F32, pair)
+            (cosines + pair * F32.bytes).store(f.call(F32, "cosf", angle) * magnitude)
+            (sines + pair * F32.bytes).store(f.call(F32, "sinf", angle) * magnitude)
+        with f.range(0, paging.heads + paging.kv_heads) as head:
+            _rotate(paging.head(row, head), cosines, sines, pairs, adjacent)
+        table, index, _ = paging.place(row)
+        with f.range(0, paging.kv_heads) as kv_head:
+            slot, head = paging.key(table, index, kv_head), paging.heads + kv_head
+            _store(paging.head(row, head), slot, head_width)
+            _store(paging.head(row, head + paging.kv_heads), slot + paging.key_to_value, head_width)
+
+
+def _rotate(head: Value, cosines: Value, sines: Value, pairs: Value, adjacent: bool) -> None:
+    for pair, lanes in sweep(pairs, LANES):
+        cos, sin = ((table + pair * F32.bytes).load(F32[lanes]) for table in (cosines, sines))
+        if adjacent:
+            at = head + pair * 2 * F32.bytes
+            both = at.load(F32[2 * lanes])
+            a, b = (both.pick(range(first, 2 * lanes, 2)) for first in (0, 1))
+        else:
+            at, partner = head + pair * F32.bytes, head + (pair + pairs) * F32.bytes
+            a, b = at.load(F32[lanes]), partner.load(F32[lanes])
+        a, b = a * cos - b * sin, b * cos + a * sin
+        if not adjacent:
+            at.store(a)
+            partner.store(b)
+        elif lanes == 1:
+            at.store(head.function.vector([a, b]))
+        else:
+            at.store(a.pick([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], b))
+
+
+def _store(head: Value, slot: Value, head_width: int) -> None:
+    for column, lanes in sweep(head.function.value(I64, head_width), LANES):
+        (slot + column * F16.bytes).store((head + column * F32.bytes).load(F32[lanes]).to(F16))

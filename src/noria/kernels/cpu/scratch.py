@@ -1,0 +1,33 @@
+"""The memory that the CPU back end needs beyond its arguments."""
+
+from noria.base.units import KIB, MIB, round_up
+from noria.kernels.interface import Limits
+
+GROUP = 32
+"""Activations that share a scale."""
+CODED_SPAN = 8 * GROUP
+CODED_SPAN_BYTES = CODED_SPAN + 4 * 32
+"""A byte for each input; then, for each group, its scale and three sums."""
+FLOAT_SPAN = 64
+FLOAT_SPAN_BYTES = 4 * FLOAT_SPAN
+
+_STACK_BYTES = 128 * KIB
+_CODE_BYTES = 2 * MIB
+
+
+def widest_operand(limits: Limits) -> int:
+    return max(limits.inputs, limits.heads * limits.head_width)
+
+
+def operand_bytes(limits: Limits) -> tuple[int, int]:
+    """The sizes of the operand's two forms: int8 codes and floats."""
+    inputs = round_up(widest_operand(limits), CODED_SPAN)
+    return (
+        limits.rows * inputs // CODED_SPAN * CODED_SPAN_BYTES,
+        limits.rows * inputs // FLOAT_SPAN * FLOAT_SPAN_BYTES,
+    )
+
+
+def scratch_bytes(limits: Limits, threads: int) -> int:
+    """An upper bound on the operand, the threads' stacks, and kernels with their recorded steps."""
+    return sum(operand_bytes(limits)) + threads * _STACK_BYTES + _CODE_BYTES
