@@ -1,0 +1,58 @@
+"""Byte-pair encoding by ranked merges, on the `tokenizers` library."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+
+from noria.formats.reading import damaged
+from noria.text.lexicon import CONTROL_KINDS, Kind, Lexicon, Merges
+
+
+class RankedEncoder:
+    """Encodes plain text. It is not given the control tokens, so it cannot produce one."""
+
+    def __init__(self, lexicon: Lexicon, merges: Merges) -> None:
+        controls = lexicon.tokens_of(*CONTROL_KINDS)
+        try:
+            pairs = merge_pairs(merges)
+            if not lexicon.byte_level:  # SentencePiece lists merges that spell `<s>`
+                pairs = [p for p in pairs if controls.keys().isdisjoint((*p, "".join(p)))]
+            model = tokenizers.models.BPE(
+                lexicon.tokens_of(Kind.ADDED, Kind.UNUSED)
+                | lexicon.tokens_of(Kind.NORMAL, Kind.BYTE),
+                pairs,
+                byte_fallback=not lexicon.byte_level,
+                ignore_merges=merges.whole_words,
+            )
+            self._first = pipeline(merges.normalizer, merges.pre_tokenizer)
+            self._later = pipeline(merges.normalizer, _without_first_space(merges.pre_tokenizer))
+        except Exception as error:  # the library raises nothing narrower
+            raise damaged(
+                lexicon.source, f"its tokenizer does not load ({error!s:.200})"
+            ) from error
+        self._first.model = self._later.model = model
+
+    def encode(self, text: str, first: bool) -> list[int]:
+        ids: list[int] = (self._first if first else self._later).encode(text).ids
+        return ids
+
+
+def merge_pairs(merges: Merges) -> list[tuple[str, ...]]:
+    return [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in merges.pairs]
+
+
+def pipeline(normalizer: Mapping[str, Any] | None, pre_tokenizer: Mapping[str, Any] | None) -> Any:
+    """A library tokenizer that has these steps and no tokens yet."""
+    model = {"type": "BPE", "vocab": {}, "merges": []}
+    spec = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "model": model}
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+
+def _without_first_space(step: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    if step and step.get("prepend_scheme") == "first":
+        return {**step, "prepend_scheme": "never"}
+    if step and "pretokenizers" in step:
+        return {**step, "pretokenizers": [_without_first_space(s) for s in step["pretokenizers"]]}
+    return step

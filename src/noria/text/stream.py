@@ -1,0 +1,58 @@
+"""An answer's text, given out as soon as it is certain."""
+
+import codecs
+from collections.abc import Sequence
+
+from noria.base.errors import NoriaError
+from noria.text.tokenizer import Tokenizer
+
+_LONGEST_CHARACTER_BYTES = 4
+
+
+class TextStream:
+    """Holds back half a character, and whatever may turn out to start a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], prompt: Sequence[int]) -> None:
+        self._stops = (stops,) if isinstance(stops, str) else tuple(stops)
+        if "" in self._stops:
+            raise NoriaError("A stop string is empty. Give it some text, or leave it out.")
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._held = ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # A prompt given as ids may end inside a character, which the answer then completes.
+        tail = [tokenizer.piece(token) for token in prompt[-_LONGEST_CHARACTER_BYTES:]]
+        self._decoder.decode(b"".join(tail))
+        # SentencePiece starts a new text with a space that is no part of it.
+        starts_text = not tail or not tail[-1]
+        self._drops_space = starts_text and tokenizer.lexicon.space_prefix != "never"
+
+    def push(self, token: int) -> str:
+        """The text that this token makes certain. Nothing comes from a stop string onwards."""
+        piece = self._tokenizer.piece(token)
+        if piece and self._drops_space:
+            piece, self._drops_space = piece.removeprefix(b" "), False
+        return self._release(self._decoder.decode(piece), final=False)
+
+    def finish(self) -> str:
+        """What was held back. Half a character becomes U+FFFD."""
+        return self._release(self._decoder.decode(b"", final=True), final=True)
+
+    def _release(self, new: str, final: bool) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + new
+        # The stop that ends first wins, so the cut does not depend on where tokens end.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)[1]]
+        certain = len(text) if final else self._first_doubt(text)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _first_doubt(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)
