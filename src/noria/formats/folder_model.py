@@ -9,21 +9,28 @@ from noria.formats import limits
 from noria.formats.checkpoint import Checkpoint, TensorInfo
 from noria.formats.families import ATTENTION, FEED_FORWARD
 from noria.formats.folder_config import folder_config, read_settings
-from noria.formats.reading import damaged, read_json
+from noria.formats.reading import damaged, files_in, read_json
 from noria.formats.safetensors_header import read_safetensors
+from noria.formats.shards import gguf_models
 from noria.formats.table import checked_table
 from noria.formats.tensor_names import gguf_name, is_unused
 from noria.formats.vocabulary import FolderVocabulary
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+def is_folder_model(names: Collection[str]) -> bool:
+    """Whether these files are a model in transformers' layout, rather than GGUF or nothing."""
+    has_safetensors = any(map(_is_safetensors, names))
+    return CONFIG in names and (has_safetensors or not gguf_models(names))
 
 
 def open_folder(folder: Path) -> Checkpoint:
     family, settings = read_settings(folder / CONFIG)
     config = folder_config(family, settings)
     stored: dict[str, TensorInfo] = {}
-    for file in weight_files(folder, [path.name for path in folder.iterdir()]):
+    for file in weight_files(folder, files_in(folder)):
         if not (folder / file).exists():
             raise NoriaError(f"{folder / file} is missing, and {INDEX} lists it. Download it.")
         for info in read_safetensors(folder / file, is_unused).values():
@@ -50,9 +57,9 @@ def weight_files(folder: Path, names: Collection[str]) -> list[str]:
         return ["model.safetensors"]
     if INDEX in names:
         return _indexed_files(folder / INDEX)
-    if files := sorted(name for name in names if name.endswith(".safetensors")):
+    if files := sorted(name for name in names if _is_safetensors(name)):
         return files
-    if any(name.endswith(PICKLES) for name in names):
+    if any(name.endswith(_PICKLES) for name in names):
         raise pickle_refusal(folder)
     raise NoriaError(f"{folder} has {CONFIG} and no weights. Download its .safetensors files.")
 
@@ -64,6 +71,12 @@ def pickle_refusal(source: Path) -> NoriaError:
     )
 
 
+def _is_safetensors(name: str) -> bool:
+    """Only a file in the model's own folder counts."""
+    is_plain = name.isprintable() and "/" not in name and not name.startswith(".")
+    return is_plain and name.endswith(".safetensors")
+
+
 def _indexed_files(index: Path) -> list[str]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
@@ -72,6 +85,6 @@ def _indexed_files(index: Path) -> list[str]:
     if not 0 < len(names) <= limits.FILES:
         raise damaged(index, f"it lists {len(names):,} files")
     for name in names:
-        if "/" in name or not name.isprintable() or not name.endswith(".safetensors"):
+        if not _is_safetensors(name):
             raise damaged(index, f"{name[:100]!r} is not a safetensors file in its own folder")
     return names

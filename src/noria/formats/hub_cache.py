@@ -5,7 +5,10 @@ models--OWNER--REPO/blobs/HASH                  the bytes
                     refs/main                   the newest commit seen
 """
 
+import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -27,12 +30,16 @@ class RepoCache:
     def of(cls, repo: str) -> Self:
         return cls(cache_root() / f"models--{repo.replace('/', '--')}")
 
+    @classmethod
+    def all(cls) -> list[Self]:
+        return [cls(folder) for folder in sorted(cache_root().glob("models--*/"))]
+
     @property
     def repo(self) -> str:
         return self.folder.name.removeprefix("models--").replace("--", "/")
 
-    def snapshots(self) -> list[tuple[Path, list[str]]]:
-        """Each snapshot of the main branch, or of none, with its files. The newest is first."""
+    def snapshots(self) -> list[Path]:
+        """Each snapshot of the main branch, or of none, the newest first."""
         refs = {
             ref.relative_to(self.folder / "refs").as_posix(): ref.read_text(
                 errors="replace"
@@ -47,13 +54,22 @@ class RepoCache:
             if folder.name == main or folder.name not in refs.values()
         ]
         folders.sort(key=lambda folder: (folder.name == main, folder.stat().st_mtime), reverse=True)
-        return [(folder, files_under(folder)) for folder in folders]
+        return folders
 
     def blob(self, digest: str) -> Path:
         return self.folder / "blobs" / digest
 
     def snapshot(self, commit: str) -> Path:
         return self.folder / "snapshots" / commit
+
+    @contextmanager
+    def locked(self, digest: str) -> Iterator[None]:
+        """One process at a time writes a blob. The library takes the same lock."""
+        path = self.folder.parent / ".locks" / self.folder.name / f"{digest}.lock"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
     def link(self, commit: str, name: str, digest: str) -> None:
         link = self.snapshot(commit) / name
@@ -66,7 +82,3 @@ class RepoCache:
     def set_main(self, commit: str) -> None:
         (self.folder / "refs").mkdir(parents=True, exist_ok=True)
         (self.folder / "refs" / "main").write_text(commit)
-
-
-def files_under(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

@@ -4,9 +4,7 @@ That library lends its endpoint, token and HTTP client. The transfer is our own 
 library discards a partial file when its process ends, and a model is tens of gigabytes.
 """
 
-import fcntl
 import hashlib
-import os
 import re
 import shutil
 import time
@@ -14,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from huggingface_hub import HfApi, constants, get_session, hf_hub_url
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from noria.base.errors import NoriaError
@@ -27,7 +25,6 @@ from noria.formats.hub_cache import RepoCache
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _REQUEST_BYTES = 4 * GIB
 _RETRY_PAUSES_S = (0.2, 1, 3)
-_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -42,17 +39,19 @@ class Repo:
 
     def __init__(self, name: str, cache: RepoCache, progress: Progress) -> None:
         self._name, self._cache, self._progress = name, cache, progress
+        self._timeout_s = constants.HF_HUB_DOWNLOAD_TIMEOUT
         if constants.HF_HUB_OFFLINE:
             raise NoriaError(f"{name} is not on this machine. Unset HF_HUB_OFFLINE to download it.")
         with self._network():
-            info = HfApi().model_info(name, files_metadata=True, timeout=_TIMEOUT_S)
+            info = HfApi().model_info(name, timeout=self._timeout_s)
         self._commit = info.sha or ""
         self.snapshot = cache.snapshot(self._commit)
-        self.files = {file.rfilename: file for file in info.siblings or ()}
+        self.files = [file.rfilename for file in info.siblings or ()]
 
     def download(self, names: Sequence[str]) -> None:
-        files = {name: self._file(name) for name in names}
-        wanted = {name: file for name, file in files.items() if not (self.snapshot / name).exists()}
+        wanted = {name: self._file(name) for name in names if not self._is_here(name)}
+        if not wanted:
+            return
         try:
             self._check_space(list(wanted.values()))
             self._cache.set_main(self._commit)
@@ -67,19 +66,29 @@ class Repo:
                 "Set HF_HOME to a writable folder with enough room."
             ) from error
 
-    def _file(self, name: str) -> _File:
+    def _is_here(self, name: str) -> bool:
         if name not in self.files:
             raise NoriaError(f"{self._name} lacks {name}, part of the model. Name another model.")
-        entry = self.files[name]
-        digest = (entry.lfs.sha256 if entry.lfs else entry.blob_id) or ""
         stays_inside = name.isprintable() and not {"", ".", ".."} & set(name.split("/"))
-        are_digests = _DIGEST.fullmatch(digest) and _DIGEST.fullmatch(self._commit)
-        if not stays_inside or not are_digests or not isinstance(entry.size, int):
-            raise NoriaError(
-                f"The hub gave no usable name, size and checksum for {name!r} of {self._name}. "
-                "Check HF_ENDPOINT, or download the model yourself and give its path."
-            )
-        return _File(entry.size, digest)
+        if not stays_inside or not _DIGEST.fullmatch(self._commit):
+            raise self._bad_answer(name)
+        return (self.snapshot / name).exists()
+
+    def _file(self, name: str) -> _File:
+        with self._network():
+            found = get_hf_file_metadata(self._url(name), timeout=self._timeout_s)
+        if found.size is None or found.etag is None or not _DIGEST.fullmatch(found.etag):
+            raise self._bad_answer(name)
+        return _File(found.size, found.etag)
+
+    def _bad_answer(self, name: str) -> NoriaError:
+        return NoriaError(
+            f"The hub gave no usable name, size and checksum for {name!r} of {self._name}. "
+            "Check HF_ENDPOINT, or download the model yourself and give its path."
+        )
+
+    def _url(self, name: str) -> str:
+        return hf_hub_url(self._name, name, revision=self._commit)
 
     def _partial(self, file: _File) -> Path:
         return self._cache.blob(f"{file.digest}.noria.incomplete")
@@ -100,7 +109,7 @@ class Repo:
 
     def _fetch(self, name: str, file: _File, advance: Advance) -> None:
         blob, partial = self._cache.blob(file.digest), self._partial(file)
-        with _locked(blob.parent):
+        with self._cache.locked(file.digest):
             if blob.exists():
                 advance(file.size)
                 return
@@ -139,10 +148,10 @@ class Repo:
         headers = build_hf_headers(library_name="noria") | {"Accept-Encoding": "identity"}
         if start or size > _REQUEST_BYTES:
             headers["Range"] = f"bytes={start}-{min(start + _REQUEST_BYTES, size) - 1}"
-        url = hf_hub_url(self._name, name, revision=self._commit)
-        timeout_s = max(_TIMEOUT_S, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-        options: dict[str, Any] = {"headers": headers, "timeout": timeout_s}
-        with self._network(), get_session().stream("GET", url, **options) as response:
+        request = get_session().stream(
+            "GET", self._url(name), headers=headers, timeout=self._timeout_s
+        )
+        with self._network(), request as response:
             response.raise_for_status()
             at = start if response.status_code == 206 else 0  # a server may ignore the range
             for chunk in response.iter_bytes():
@@ -184,14 +193,3 @@ def _explain(repo: str, error: Exception) -> NoriaError:
         f"Cannot download {repo} from {constants.ENDPOINT}: {cause}. "
         "Check the network and run the command again; it goes on from where it stopped."
     )
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """One process at a time appends to a repository's partial files."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

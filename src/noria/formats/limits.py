@@ -20,3 +20,5 @@ HEAD_WIDTH = 256
 VOCABULARY = 1 << 21
 CONTEXT = (1 << 31) - 1
 ADAPTER_RANK = 4096
+PATTERN_SECONDS = 5
+"""For matching all of an adapter's rank and alpha patterns."""

@@ -42,12 +42,25 @@ def incomplete(source: Path, needed: int, present: int) -> NoriaError:
     )
 
 
+def existing_path(typed: str) -> Path | None:
+    """The path that a user typed, with `~` expanded, if something is there."""
+    path = Path(os.path.expanduser(typed))  # noqa: PTH111  (pathlib raises for an unknown user)
+    return path if typed and path.exists() else None
+
+
 def whole_file(path: Path) -> Extent:
     with explained(path):
         status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise NoriaError(f"{path} is not a regular file. Save the model to a disk and name that.")
     return Extent(path, 0, status.st_size)
+
+
+def files_in(folder: Path) -> list[str]:
+    """The files in a folder and in its own folders, where repositories keep a model's shards."""
+    with explained(folder):
+        paths = [*folder.iterdir(), *folder.glob("[!.]*/*")]
+        return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
 def read_bytes(extents: Iterable[Extent]) -> bytes:

@@ -6,7 +6,7 @@ visible angle. So the arithmetic here is fp32 too.
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from noria.formats import limits
 from noria.formats.config import Rope
 from noria.formats.fields import Fields
 
-Floats: TypeAlias = NDArray[np.float32]
+Floats: TypeAlias = NDArray[np.floating[Any]]
 
 
 def build_rope(

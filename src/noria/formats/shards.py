@@ -5,7 +5,7 @@
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 from noria.base.errors import NoriaError
@@ -53,6 +53,11 @@ def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
         if is_gguf_name(name) and not is_companion and not base.startswith("."):
             models.setdefault(whole_name(name), []).append(name)
     return models
+
+
+def is_whole(files: Collection[str]) -> bool:
+    """Whether one model's files, as `gguf_models` groups them, are all there."""
+    return set(files).issuperset(siblings(min(files)))
 
 
 def whole_name(name: str) -> str:

@@ -47,27 +47,28 @@ def checked_table(
 
 def fused_parts(name: str, rows: int, config: Config) -> dict[str, range]:
     """The rows that each matrix takes in the stored one, which is usually that matrix alone."""
-    layer, _, role = name.removesuffix(".weight").rpartition(".")
+    module, _, part = name.rpartition(".")
+    layer, _, role = module.rpartition(".")
     shapes = _matrix_shapes(config)
     roles = {"attn_qkv": QKV, "ffn_up": ("ffn_gate", "ffn_up")}.get(role, ())
     if not roles or rows != sum(shapes[role][0] for role in roles):
         return {name: range(rows)}
     parts, first = {}, 0
     for role in roles:
-        parts[f"{layer}.{role}.weight"] = range(first, first + shapes[role][0])
+        parts[f"{layer}.{role}.{part}"] = range(first, first + shapes[role][0])
         first += shapes[role][0]
     return parts
 
 
 def _split(info: TensorInfo, config: Config) -> Iterator[TensorInfo]:
-    if len(info.shape) != 2:
+    if not info.shape or not info.size:
         yield info
         return
-    outputs, inputs = info.shape
-    row_bytes = info.type.bytes_for(inputs)
+    outputs, *inputs = info.shape
+    row_bytes = info.size // outputs
     for name, rows in fused_parts(info.name, outputs, config).items():
         extents = info.locate(rows.start * row_bytes, len(rows) * row_bytes)
-        yield TensorInfo(name, info.type, (len(rows), inputs), extents)
+        yield TensorInfo(name, info.type, (len(rows), *inputs), extents)
 
 
 def _matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:

@@ -1,0 +1,60 @@
+"""A LoRA adapter as its files hold it, before it is fitted to a base model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from noria.base.errors import NoriaError
+from noria.formats import limits
+from noria.formats.checkpoint import TensorInfo
+from noria.formats.reading import damaged
+
+
+@dataclass(frozen=True)
+class StoredUpdate:
+    a: TensorInfo
+    b: TensorInfo
+    scale: float
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    updates: Mapping[str, StoredUpdate]
+    """By the GGUF name of the matrix, which may be a fused one."""
+    permuted: bool
+    """The rows for Q and K are in the order of a `llama` GGUF."""
+
+
+def pair_up(
+    source: Path, tensors: Mapping[str, TensorInfo], a_suffix: str, b_suffix: str
+) -> dict[str, tuple[TensorInfo, TensorInfo]]:
+    """Both factors, under the name that they share. Any other tensor is refused."""
+    pairs = {}
+    for name in tensors:
+        if not name.endswith((a_suffix, b_suffix)):
+            raise unsupported_change(source, name)
+        stem = name.removesuffix(a_suffix).removesuffix(b_suffix)
+        a, b = tensors.get(stem + a_suffix), tensors.get(stem + b_suffix)
+        if a is None or b is None:
+            raise damaged(source, f"{stem!r} has only one of its two factors")
+        if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[0] != b.shape[1]:
+            raise damaged(source, f"the factors of {stem!r} do not fit each other")
+        if not 1 <= a.shape[0] <= limits.ADAPTER_RANK:
+            raise damaged(source, f"the rank of {stem!r} is not from 1 to {limits.ADAPTER_RANK}")
+        pairs[stem] = a, b
+    if not pairs:
+        raise damaged(source, "it holds no tensors")
+    return pairs
+
+
+def unsupported_change(source: Path, what: str) -> NoriaError:
+    return NoriaError(
+        f"{source} has {what!r}, and only plain LoRA on the layers' and the output's matrices is "
+        "supported. Merge the adapter into its base with peft, and run the merged model."
+    )
+
+
+def another_base(source: Path, cause: str) -> NoriaError:
+    return NoriaError(
+        f"{source} was made for another base model: {cause}. Give the model that it was trained on."
+    )
