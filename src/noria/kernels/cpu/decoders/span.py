@@ -41,9 +41,10 @@ class Span:
     def words(self, place: Place, count: int) -> list[Value]:
         """`count` consecutive 32-bit words from each group's place, a vector for each."""
         starts = self._addresses(place)
+        in_pairs = self._is_one_block and each(place)[::2] == each(place)[1::2]
         words = []
         for offset in range(0, 4 * count, 16):
-            words += transposed_words([start + offset for start in starts])
+            words += transposed_words([start + offset for start in starts[:: 1 + in_pairs]])
         return words[:count]
 
     def field(self, type: Type, place: Place) -> Value:

@@ -20,13 +20,13 @@ class Pool:
         self._board = board = Board(threads=threads)
         self._lead_code = compiler.kernel(scheduler.lead)
         self._lead = _Entry(self._lead_code.address)
-        self._leading = threading.Lock()
+        self._leading = threading.RLock()
         libc = ctypes.CDLL(None)
         libc.sem_init(board.work_came, 0, 0)
         libc.sem_init(board.work_ended, 0, 0)
         assist = compiler.kernel(scheduler.assist)
         helpers: list[threading.Thread] = []
-        self.close = weakref.finalize(self, _dismiss, libc, board, helpers)
+        self.close = weakref.finalize(self, _dismiss, libc, board, helpers, self._leading)
         for _ in range(threads - 1):
             helper = threading.Thread(target=_help, args=(assist, board), name="noria-cpu")
             helper.daemon = True
@@ -41,6 +41,8 @@ class Pool:
         with self._leading:
             board.next_step = start
             while board.next_step < end:
+                if board.closing:
+                    raise RuntimeError("The CPU back end is closed.")
                 self._lead(ctypes.addressof(board), 0, end)
 
 
@@ -48,9 +50,13 @@ def _help(assist: Kernel, board: Board) -> None:
     _Entry(assist.address)(ctypes.addressof(board), 0, 0)
 
 
-def _dismiss(libc: ctypes.CDLL, board: Board, helpers: list[threading.Thread]) -> None:
+def _dismiss(
+    libc: ctypes.CDLL, board: Board, helpers: list[threading.Thread], leading: "threading.RLock"
+) -> None:
+    """Afterwards no kernel runs, so memory may be freed. Python also calls this as it exits."""
     board.closing = 1
     for _ in helpers:
         libc.sem_post(board.work_came)
-    for helper in helpers:
-        helper.join()
+    with leading:
+        for helper in helpers:
+            helper.join()

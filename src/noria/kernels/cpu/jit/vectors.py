@@ -63,7 +63,13 @@ def fold_each(vectors: Sequence[Value]) -> Value:
 
 
 def transposed_words(addresses: Sequence[Value]) -> list[Value]:
-    """Load 16 bytes from each of 8 addresses. Lane `i` of result `j` is word `j` of address `i`."""
+    """Load 16 bytes from each of 8 addresses. Lane `i` of result `j` is word `j` of address `i`.
+
+    Given only 4 addresses, each serves two neighbouring lanes.
+    """
+    if len(addresses) == 4:  # x86 has this shuffle as one instruction, but only for floats.
+        a, b = (join(addresses[i].load(F32[4]), addresses[i + 2].load(F32[4])) for i in (0, 1))
+        return [a.pick([j + i for i in (0, 0, 8, 8, 4, 4, 12, 12)], b).view(I32) for j in range(4)]
     runs = [address.load(I32[4]) for address in addresses]
     a, b, c, d = (join(runs[i], runs[i + 4]) for i in range(4))
     words = []
