@@ -44,6 +44,12 @@ class Family:
     """With this many layers, attention is scaled by width / heads. No GGUF key says so."""
 
 
+_QWEN_DEFAULTS = {
+    "rope_theta": 1e4,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 FAMILIES = (
     Family("llama", "llama", "llama", {"rope_theta": 1e4}, permuted=True),
     Family(
@@ -58,7 +64,7 @@ FAMILIES = (
         "qwen2",
         "qwen2",
         "qwen2",
-        {"rope_theta": 1e4, "use_sliding_window": False, "max_window_layers": 28},
+        _QWEN_DEFAULTS,
         biases=QKV,
         has_window=True,
     ),
@@ -66,7 +72,7 @@ FAMILIES = (
         "qwen3",
         "qwen3",
         "qwen3",
-        {"rope_theta": 1e4, "head_dim": 128, "use_sliding_window": False, "max_window_layers": 28},
+        _QWEN_DEFAULTS | {"head_dim": 128},
         head_norms=True,
         has_window=True,
     ),

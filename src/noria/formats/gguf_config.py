@@ -1,9 +1,11 @@
 """A `Config` from a GGUF's keys."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from noria.base.errors import warn
 from noria.formats import limits
 from noria.formats.checkpoint import TensorInfo
 from noria.formats.config import Config, Layer, Rope
@@ -25,7 +27,6 @@ _ROPE_KEYS = {
     "rope.scale_linear": "factor",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
@@ -135,6 +136,13 @@ def _rope(family: Family, keys: Fields, tensors: Mapping[str, TensorInfo], rotat
         if "rope.scaling.attn_factor" in keys:
             settings["attention_factor"] = 1
     rope = build_rope(Fields(keys.source, settings), rotated, family.permuted, divisors)
+    # The converter writes this key both for YaRN's magnitude and for a multiplier of it.
+    claimed = keys.number("rope.scaling.yarn_attn_factor", rope.magnitude)
+    if not math.isclose(claimed, rope.magnitude, rel_tol=1e-4):
+        warn(
+            f"{keys.source} has a YaRN attention factor of {claimed:.4g}, which can mean two "
+            f"things. The usual {rope.magnitude:.4g} is used, as in llama.cpp."
+        )
     return replace(rope, magnitude=rope.magnitude * keys.number("rope.scaling.attn_factor", 1))
 
 

@@ -127,6 +127,7 @@ class _Cursor:
         self._pieces, self._path = pieces, pieces[0].path
         self._data = bytearray()
         self._items_left = limits.GGUF_ARRAY_ITEMS
+        self._text_bytes_left = limits.GGUF_TEXT_BYTES
 
     def unpack(self, codes: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{codes}", self._take(struct.calcsize(f"<{codes}")))
@@ -146,7 +147,9 @@ class _Cursor:
     def value(self) -> Any:
         (kind,) = self.unpack("I")
         if kind == _STRING:
-            return self.string(limits.GGUF_HEADER_BYTES // 2)
+            start, text = self.at + _LENGTH.size, self.string(self._text_bytes_left)
+            self._text_bytes_left -= self.at - start
+            return text
         return self._array() if kind == _ARRAY else self.unpack(self._code(kind))[0]
 
     def tensor_entry(self) -> _Entry:

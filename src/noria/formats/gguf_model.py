@@ -30,7 +30,10 @@ def open_gguf(path: Path) -> Checkpoint:
 
 
 def _joined_header(path: Path) -> GgufHeader:
-    paths = [path.with_name(name) for name in siblings(path.name)]
+    spellings = (
+        [path.with_name(name) for name in siblings(path.name, pad)] for pad in (False, True)
+    )
+    paths = max(spellings, key=lambda paths: sum(map(Path.exists, paths)))
     if len(paths) > 1 and (missing := [each for each in paths if not each.exists()]):
         raise NoriaError(
             f"{missing[0]} is missing: this model is in {len(paths)} files. "

@@ -74,8 +74,8 @@ def download(name: HubName, progress: Progress) -> Path:
     repo.download([file for file in (CONFIG, INDEX) if file in repo.files])
     folder_config(*read_settings(repo.snapshot / CONFIG))
     weights = weight_files(repo.snapshot, repo.files)
-    # The weights come last, so that a folder with all its weights is whole.
-    repo.download([_TOKENIZER, *(file for file in _TEXT_FILES if file in repo.files), *weights])
+    # Optional files come first, so that a folder with the required ones is whole.
+    repo.download([*(file for file in _TEXT_FILES if file in repo.files), _TOKENIZER, *weights])
     return repo.snapshot
 
 

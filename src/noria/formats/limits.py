@@ -6,8 +6,12 @@ GGUF_HEADER_BYTES = 32 * MIB
 GGUF_KEYS = 4096
 GGUF_ARRAY_ITEMS = 2_000_000
 """In all of a header's arrays together."""
+GGUF_TEXT_BYTES = 8 * MIB
+"""In all of a header's strings outside arrays together."""
 JSON_BYTES = 4 * MIB
 """A config, an index of shards, a manifest or a safetensors header."""
+JSON_BRACKETS = 131_072
+"""Opening ones: an empty list takes 30 times its spelling in memory."""
 NAME_BYTES = 512
 TENSORS = 32_768
 DIMENSIONS = 8

@@ -98,6 +98,8 @@ def parse_json(extent: Extent) -> dict[str, Any]:
         limit = format_size(limits.JSON_BYTES)
         raise damaged(extent.path, f"it has {format_size(extent.size)} of JSON, over {limit}")
     data = read_bytes([extent])
+    if data.count(b"[") + data.count(b"{") > limits.JSON_BRACKETS:
+        raise damaged(extent.path, f"its JSON has over {limits.JSON_BRACKETS:,} lists and objects")
     try:
         parsed = json.loads(data)
     except (ValueError, RecursionError) as error:

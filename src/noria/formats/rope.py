@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from noria.base.errors import NoriaError
 from noria.formats import limits
 from noria.formats.config import Rope
 from noria.formats.fields import Fields
@@ -23,7 +24,10 @@ def build_rope(
 ) -> Rope:
     """The rope for `rotated` values of a head, from settings named as in `config.json`."""
     if rotated < 2 or rotated % 2:
-        raise settings.invalid("partial_rotary_factor", "a share that leaves whole pairs")
+        raise NoriaError(
+            f"{settings.source} is not supported: it rotates {rotated} values of a head, which is "
+            "not a positive, even number. Use another model."
+        )
     base = settings.number("rope_theta")
     if base <= 1:
         raise settings.invalid("rope_theta", "more than 1")

@@ -1,6 +1,7 @@
 """The header of one safetensors file: a 64-bit length, that much JSON, then the data."""
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,12 @@ from noria.formats.reading import (
     whole_file,
 )
 from noria.formats.tensor_types import TYPES
+
+# Older quantised folders do not say so in their config.
+_PACKINGS = {
+    r"\.q_(weight|groups|invperm|scale)$": " (EXL2)",
+    r"\.(qweight|qzeros|g_idx)$": " (AWQ or GPTQ)",
+}
 
 
 def read_safetensors(
@@ -65,9 +72,10 @@ def _tensor(name: str, entry: dict[str, Any], extent: Extent) -> TensorInfo:
     if not isinstance(dtype, str) or not isinstance(shape, list):
         raise damaged(extent.path, f"the tensor {name!r} has no type or no shape")
     if dtype not in FLOAT_TYPES:
+        packing = next((label for part, label in _PACKINGS.items() if re.search(part, name)), "")
         raise NoriaError(
-            f"{extent.path} stores {name!r} as {dtype[:20]!r}, and safetensors are supported in "
-            "F32, F16 and BF16. For quantised weights, fetch a GGUF of this model, such as Q4_K_M."
+            f"{extent.path} stores {name!r} as {dtype[:20]!r}{packing}, and safetensors are "
+            "supported in F32, F16 and BF16. Fetch a GGUF of this model, such as Q4_K_M."
         )
     kind = TYPES[dtype]
     is_shape = len(shape) <= limits.DIMENSIONS and _are_sizes(shape)

@@ -14,7 +14,7 @@ from noria.formats import limits
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", re.IGNORECASE)
 _PIECE = re.compile(r"(.*\.gguf\.part)(\d{1,5})(of(\d{1,5}))", re.IGNORECASE)
 _QUANTISATION = re.compile(
-    r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}){1,3}|B?FP?16|FP?32|MXFP4))(?![A-Z0-9])"
+    r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}){0,3}|B?FP?16|FP?32|MXFP4))(?![A-Z0-9])"
 )
 
 
@@ -26,8 +26,11 @@ def is_piece(name: str) -> bool:
     return _PIECE.fullmatch(name) is not None
 
 
-def siblings(name: str) -> list[str]:
-    """The names of all the shards or pieces that `name` is one of, in order."""
+def siblings(name: str, padded: bool = False) -> list[str]:
+    """The names of all the shards or pieces that `name` is one of, in order.
+
+    `part10of12` does not show whether the first is `part1` or, if `padded`, `part01`.
+    """
     match = _SHARD.fullmatch(name) or _PIECE.fullmatch(name)
     if not match:
         return [name]
@@ -37,7 +40,7 @@ def siblings(name: str) -> list[str]:
             f"{name} cannot be file {int(own)} of {int(count)} (the limit is {limits.FILES}). "
             "Give the file the name that it was published with."
         )
-    digits = len(count) if own.startswith("0") else 1
+    digits = len(count) if padded or own.startswith("0") else 1
     return [f"{before}{number:0{digits}}{after}" for number in range(1, int(count) + 1)]
 
 
@@ -45,14 +48,19 @@ def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
     """The GGUF files among `names`, grouped by model, under the name that they would have whole.
 
     Image encoders and importance matrices, which are published beside models, are left out.
+    Of a model that is there both whole and split, or split in two ways, one complete form is kept.
     """
-    models: dict[str, list[str]] = {}
-    for name in sorted(names):
+    forms: dict[str, list[str]] = {}
+    for name in sorted(names, key=lambda name: (len(name), name)):
         base = PurePosixPath(name).name.lower()
         is_companion = "mmproj" in base or ("imatrix" in base and not quantisation(base))
         if is_gguf_name(name) and not is_companion and not base.startswith("."):
-            models.setdefault(whole_name(name), []).append(name)
-    return models
+            match = _SHARD.fullmatch(name) or _PIECE.fullmatch(name)
+            forms.setdefault(match[1] + match[3] if match else name, []).append(name)
+    models: dict[str, list[str]] = {}
+    for files in sorted(forms.values(), key=lambda files: (not is_whole(files), len(files))):
+        models.setdefault(whole_name(files[0]), files)
+    return dict(sorted(models.items()))
 
 
 def is_whole(files: Collection[str]) -> bool:

@@ -1,0 +1,96 @@
+"""The few routes of the hub that a download uses, served on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commit = "c" * 40
+        self.repos: dict[str, dict[str, bytes]] = {}
+        self.token: str | None = None
+        """If set, every repository is gated."""
+        self.honours_ranges = True
+        self.bytes_per_reply: int | None = None
+        """The connection drops after this many."""
+        self.bytes_left: int | None = None
+        """After this many in all, downloads fail."""
+        self.corrupts = False
+        self.claimed_size: int | None = None
+        self.requests = 0
+        self.sent: dict[str, int] = {}
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *error) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: MockHub
+
+    def do_GET(self) -> None:
+        hub = self.server
+        hub.requests += 1
+        parts = unquote(urlsplit(self.path).path).split("/")[1:]
+        is_routed = parts[0] in ("api", "cdn")
+        repo = "/".join(parts[2:4] if is_routed else parts[:2])
+        if repo not in hub.repos:
+            return self._reply(401, {"X-Error-Code": "RepoNotFound"})
+        if parts[0] == "api":
+            siblings = [{"rfilename": name} for name in hub.repos[repo]]
+            listing = {"id": repo, "sha": hub.commit, "siblings": siblings}
+            return self._reply(200, {}, json.dumps(listing).encode())
+        name = "/".join(parts[4:])
+        data = hub.repos[repo][name]
+        if parts[0] == "cdn":
+            return self._send(name, data, {})
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self._reply(401, {"X-Error-Code": "GatedRepo"})
+        if name.endswith((".json", ".jinja")):
+            digest = hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
+            return self._send(name, data, {"X-Repo-Commit": hub.commit, "ETag": f'"{digest}"'})
+        large_file = {
+            "X-Repo-Commit": hub.commit,
+            "X-Linked-ETag": f'"{hashlib.sha256(data).hexdigest()}"',
+            "X-Linked-Size": hub.claimed_size or len(data),
+            # Another name for this server, so that clients see a change of host.
+            "Location": f"http://localhost:{hub.server_port}/cdn/files/{repo}/{name}",
+        }
+        return self._reply(302, large_file)
+
+    do_HEAD = do_GET
+
+    def _send(self, name: str, data: bytes, headers: dict) -> None:
+        hub, status = self.server, 200
+        if self.command == "HEAD":
+            return self._reply(200, headers, data)
+        if hub.bytes_left == 0:
+            return self._reply(503, {})
+        if hub.corrupts:
+            data = data[:-1] + bytes([data[-1] ^ 1])
+        if hub.honours_ranges and self.headers["Range"]:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            headers |= {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
+            status, data = 206, data[first : last + 1]
+        count = min(limit for limit in (len(data), hub.bytes_per_reply, hub.bytes_left) if limit)
+        hub.sent[name] = hub.sent.get(name, 0) + count
+        if hub.bytes_left:
+            hub.bytes_left -= count
+        return self._reply(status, headers | {"Content-Length": len(data)}, data[:count])
+
+    def _reply(self, status: int, headers: dict, body: bytes = b"") -> None:
+        self.send_response(status)
+        for key, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments) -> None:
+        pass
