@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from noria.base.errors import NoriaError
 from noria.base.units import MIB, format_size
@@ -21,25 +22,39 @@ from noria.text.lexicon import (
     with_controls,
 )
 from noria.text.rules import chosen_rule
+from noria.text.sentencepiece_file import read_pieces
 
 _MAX_FILE_BYTES = 64 * MIB
 _BYTE_SPELLING = re.compile(r"<0x[0-9A-F]{2}>")
 _SHAPE_ERRORS = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 """What reading JSON of the wrong shape raises."""
 
+_Added: TypeAlias = dict[int, Mapping[str, Any]]
+"""Tokens on top of the trained ones, described as in `tokenizer.json`."""
+
 
 def read_lexicon(folder: Path, override: str | None) -> Lexicon:
-    if not (folder / "tokenizer.json").is_file():
-        raise NoriaError(
-            f"{folder} has no tokenizer.json. Copy it from the model's repository, or from the "
-            "model that this one was trained from."
-        )
+    settings = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
     try:
-        return _lexicon(folder, _json(folder / "tokenizer.json"), override)
+        if (folder / "tokenizer.json").is_file():
+            lexicon, added = _from_json(folder, settings)
+        elif (folder / "tokenizer.model").is_file():
+            lexicon, added = _from_sentencepiece(folder, settings)
+        else:
+            raise NoriaError(
+                f"{folder} has no tokenizer.json. Copy it from the model's repository, or from "
+                "the model that this one was trained from."
+            )
+        added |= {int(i): e for i, e in (settings.get("added_tokens_decoder") or {}).items()}
+        lexicon = _with_names(_with_added(lexicon, added), settings)
     except _SHAPE_ERRORS as error:
-        raise damaged(
-            folder, f"its tokenizer files have an unexpected shape ({error!r:.100})"
-        ) from error
+        cause = f"its tokenizer files have an unexpected shape ({error!r:.100})"
+        raise damaged(folder, cause) from error
+    if override is None:
+        return lexicon
+    rule = chosen_rule(override, lexicon.byte_level)
+    assert isinstance(lexicon.joining, Merges)
+    return replace(lexicon, joining=rule.merges(lexicon.joining.pairs))
 
 
 def read_template(folder: Path) -> str | None:
@@ -57,9 +72,10 @@ def read_template(folder: Path) -> str | None:
     return None
 
 
-def _lexicon(folder: Path, spec: Mapping[str, Any], override: str | None) -> Lexicon:
-    model, settings = spec["model"], _json(folder / "tokenizer_config.json")
-    steps = [*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))]
+def _from_json(folder: Path, settings: Mapping[str, Any]) -> tuple[Lexicon, _Added]:
+    spec = _json(folder / "tokenizer.json")
+    model, normalizer, splitter = spec["model"], spec.get("normalizer"), spec.get("pre_tokenizer")
+    steps = [*_steps(normalizer), *_steps(splitter)]
     byte_level = any(step["type"] == "ByteLevel" for step in steps)
     if (
         model.get("type", "BPE") != "BPE"
@@ -71,66 +87,94 @@ def _lexicon(folder: Path, spec: Mapping[str, Any], override: str | None) -> Lex
             f"{folder} has a kind of tokenizer that noria does not read. Use a model with "
             "byte-level BPE, or SentencePiece BPE with byte fallback."
         )
-    added = {entry["id"]: entry for entry in spec.get("added_tokens") or ()}
-    added |= {int(i): entry for i, entry in (settings.get("added_tokens_decoder") or {}).items()}
-    spellings, kinds = _tokens(folder, model["vocab"], added, byte_level)
-    named = _named(folder, settings, spellings)
-    kinds = with_controls(spellings, kinds)
-    for token in named.values():
-        if kinds[token] is Kind.ADDED:
-            kinds[token] = Kind.CONTROL
+    spellings: list[str] = []
+    kinds: list[Kind] = []
+    _pad(spellings, kinds, model["vocab"].values())
+    for spelling, token in model["vocab"].items():
+        is_byte = not byte_level and _BYTE_SPELLING.fullmatch(spelling)
+        spellings[token], kinds[token] = spelling, Kind.BYTE if is_byte else Kind.NORMAL
     first = _first_tokens(spec.get("post_processor"))
-    if first:
-        named["bos"] = spellings.index(first[0])
-    own = (spec.get("normalizer"), spec.get("pre_tokenizer"), bool(model.get("ignore_merges")))
-    return Lexicon(
+    lexicon = Lexicon(
         folder,
         spellings,
         kinds,
         byte_level,
-        joining=(
-            Merges(model["merges"], *own)
-            if override is None
-            else chosen_rule(override, byte_level).merges(model["merges"])
-        ),
-        named=named,
-        declared_ends=_ends(folder, named, len(spellings)),
-        adds_bos="bos" in named and bool(settings.get("add_bos_token") if first is None else first),
+        Merges(model["merges"], normalizer, splitter, bool(model.get("ignore_merges"))),
+        named={"bos": first[0]} if first else {},
+        adds_bos=bool(settings.get("add_bos_token") if first is None else first),
         space_prefix=_space_prefix(steps),
+    )
+    return lexicon, {entry["id"]: entry for entry in spec.get("added_tokens") or ()}
+
+
+def _from_sentencepiece(folder: Path, settings: Mapping[str, Any]) -> tuple[Lexicon, _Added]:
+    pieces = read_pieces(folder / "tokenizer.model")
+    prefix: SpacePrefix = "always" if settings.get("legacy", True) else "first"
+    lexicon = Lexicon(
+        folder,
+        pieces.spellings,
+        pieces.kinds,
+        byte_level=False,
+        joining=pieces.scores,
+        named={},
+        adds_bos=bool(settings.get("add_bos_token", True)),
+        space_prefix=prefix if pieces.adds_space else "never",
+    )
+    added = _json(folder / "added_tokens.json")
+    return lexicon, {token: {"content": spelling} for spelling, token in added.items()}
+
+
+def _with_added(lexicon: Lexicon, added: _Added) -> Lexicon:
+    spellings, kinds = list(lexicon.spellings), list(lexicon.kinds)
+    _pad(spellings, kinds, added)
+    for token, entry in added.items():
+        if not isinstance(entry["content"], str):
+            raise TypeError(f"token {token} is not text")
+        spellings[token] = entry["content"]
+        kinds[token] = Kind.CONTROL if entry.get("special") else Kind.ADDED
+    joining = lexicon.joining
+    if not isinstance(joining, Merges):
+        joining = [*joining, *[0.0] * (len(spellings) - len(joining))]
+    return replace(
+        lexicon,
+        spellings=spellings,
+        kinds=with_controls(spellings, kinds),
+        joining=joining,
         strips_left=frozenset(i for i, entry in added.items() if entry.get("lstrip")),
         strips_right=frozenset(i for i, entry in added.items() if entry.get("rstrip")),
     )
 
 
-def _tokens(
-    folder: Path, vocab: Mapping[str, int], added: Mapping[int, Any], byte_level: bool
-) -> tuple[list[str], list[Kind]]:
-    by_id = {token: spelling for spelling, token in vocab.items()}
-    by_id |= {token: entry["content"] for token, entry in added.items()}
-    if not by_id or min(by_id) < 0 or max(by_id) >= limits.VOCABULARY:
-        raise damaged(folder, f"its token ids are not between 0 and {limits.VOCABULARY}")
-    ids = range(max(by_id) + 1)
-    spellings = [by_id[i] if i in by_id else padding_spelling(i) for i in ids]
-    kinds = [Kind.NORMAL if i in by_id else Kind.UNUSED for i in ids]
-    if not set(map(type, spellings)) <= {str}:
-        raise damaged(folder, "a token's spelling is not text")
-    for token, entry in added.items():
-        kinds[token] = Kind.CONTROL if entry.get("special") else Kind.ADDED
-    if not byte_level:
-        for spelling in filter(_BYTE_SPELLING.fullmatch, vocab):
-            kinds[vocab[spelling]] = Kind.BYTE
-    return spellings, kinds
+def _pad(spellings: list[str], kinds: list[Kind], ids: Collection[int]) -> None:
+    """Make room for these ids."""
+    if min(ids, default=0) < 0 or max(ids, default=0) >= limits.VOCABULARY:
+        raise ValueError(f"token ids must be from 0 to {limits.VOCABULARY:,}")
+    new = range(len(spellings), max(ids, default=-1) + 1)
+    spellings += map(padding_spelling, new)
+    kinds += [Kind.UNUSED] * len(new)
 
 
-def _named(folder: Path, settings: Mapping[str, Any], spellings: list[str]) -> dict[str, int]:
-    settings = {**_json(folder / "special_tokens_map.json"), **settings}
+def _with_names(lexicon: Lexicon, settings: Mapping[str, Any]) -> Lexicon:
     named = {}
     for name in ("bos", "eos", "unk", "pad"):
         entry = settings.get(f"{name}_token")
         spelling = entry["content"] if isinstance(entry, dict) else entry
-        if spelling is not None and spelling in spellings:
-            named[name] = spellings.index(spelling)
-    return named
+        if spelling is not None and spelling in lexicon.spellings:
+            named[name] = lexicon.spellings.index(spelling)
+    named |= lexicon.named
+    kinds = list(lexicon.kinds)
+    for token in named.values():
+        if token not in range(len(kinds)):
+            raise ValueError(f"there is no token {token}")
+        if kinds[token] is Kind.ADDED:
+            kinds[token] = Kind.CONTROL
+    return replace(
+        lexicon,
+        kinds=kinds,
+        named=named,
+        declared_ends=_ends(lexicon.source, named, len(kinds)),
+        adds_bos=lexicon.adds_bos and "bos" in named,
+    )
 
 
 def _ends(folder: Path, named: Mapping[str, int], size: int) -> frozenset[int]:
@@ -141,12 +185,12 @@ def _ends(folder: Path, named: Mapping[str, int], size: int) -> frozenset[int]:
     return frozenset(token for token in listed if isinstance(token, int) and 0 <= token < size)
 
 
-def _first_tokens(post_processor: Any) -> list[str] | None:
+def _first_tokens(post_processor: Any) -> list[int] | None:
     """What the post-processor puts before the text, or None if it has no say in that."""
     for step in _steps(post_processor):
         if step["type"] == "TemplateProcessing":
             first = step["single"][0].get("SpecialToken")
-            return [first["id"]] if first else []
+            return list(step["special_tokens"][first["id"]]["ids"]) if first else []
     return None
 
 

@@ -58,8 +58,8 @@ class Lexicon:
     """The merges, or SentencePiece's score for each token."""
     named: Mapping[str, int]
     """The tokens that the model calls `bos`, `eos`, `unk` and `pad`, where it has them."""
-    declared_ends: frozenset[int]
     adds_bos: bool
+    declared_ends: frozenset[int] = frozenset()
     space_prefix: SpacePrefix = "never"
     strips_left: frozenset[int] = frozenset()
     strips_right: frozenset[int] = frozenset()

@@ -39,7 +39,7 @@ class RankedEncoder:
         return ids
 
 
-def merge_pairs(merges: Merges) -> list[tuple[str, ...]]:
+def merge_pairs(merges: Merges) -> list[tuple[Any, Any]]:
     return [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in merges.pairs]
 
 

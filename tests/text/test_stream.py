@@ -1,0 +1,54 @@
+import random
+
+import pytest
+
+from noria.base.errors import NoriaError
+from noria.text.stream import TextStream
+from noria.text.tokenizer import Tokenizer
+
+
+def streamed(tokenizer, tokens, stops=(), prompt=()):
+    stream = TextStream(tokenizer, stops, prompt)
+    return [*map(stream.push, tokens), stream.finish()], stream.stopped
+
+
+@pytest.mark.hub
+def test_text_ends_before_the_first_stop(tokenizer, texts):
+    llama3, rng = tokenizer("llama-bpe"), random.Random(0)
+    for text in texts:
+        starts = [rng.randrange(len(text)) for _ in range(rng.randint(0, 3))]
+        stops = [text[at : at + rng.randint(1, 6)] + rng.choice(["", "#"]) for at in starts]
+        seen = ""
+        for letter in text:
+            seen += letter
+            if hits := [stop for stop in stops if seen.endswith(stop)]:
+                seen = seen.removesuffix(max(hits, key=len))
+                break
+        parts, stopped = streamed(llama3, llama3.encode(text), stops)
+        assert ("".join(parts), stopped) == (seen, bool(hits))
+
+
+def test_only_what_is_in_doubt_is_held(byte_vocabulary):
+    each = Tokenizer(byte_vocabulary())
+    parts, _ = streamed(each, each.encode("é aab a"), ["abc"])
+    assert parts == ["", "é", " ", "", "a", "", "ab ", "", "a"]
+
+
+def test_half_characters(byte_vocabulary):
+    each = Tokenizer(byte_vocabulary())
+    tokens = each.encode("a🦙")
+    assert "".join(streamed(each, tokens[:3])[0]) == "a\ufffd"
+    assert "".join(streamed(each, tokens[3:], prompt=tokens[:3])[0]) == "🦙"
+
+
+@pytest.mark.hub
+def test_sentencepieces_first_space(tokenizer):
+    llama2 = tokenizer("llama-spm")
+    bos, hello, world = llama2.encode("Hello world")
+    assert "".join(streamed(llama2, [hello, world], prompt=[bos])[0]) == "Hello world"
+    assert "".join(streamed(llama2, [world], prompt=[bos, hello])[0]) == " world"
+
+
+def test_an_empty_stop(byte_vocabulary):
+    with pytest.raises(NoriaError, match="empty"):
+        TextStream(Tokenizer(byte_vocabulary()), [""], [])
