@@ -147,23 +147,24 @@ def json_list(item):
     return b'{"x":[' + b",".join([item] * (limits.JSON_BYTES // (len(item) + 1) - 4)) + b"]}"
 
 
+def at_every_limit():
+    tensors = [
+        string(f"😀{index}".encode().ljust(limits.NAME_BYTES))
+        + struct.pack("<I8QIQ", 8, 8, *[1] * 7, 0, 32 * index)
+        for index in range(limits.TENSORS)
+    ]
+    values = array(8, 1_480_000, string(b"x")), wide_string(limits.GGUF_TEXT_BYTES)
+    header = gguf_with(*values, tensors=tensors)
+    assert 0.98 < len(header) / limits.GGUF_HEADER_BYTES < 1
+    return header + bytes(32 * limits.TENSORS + 32)
+
+
 COSTLIEST = {
     "short strings": lambda: gguf_with(array(8, limits.GGUF_ARRAY_ITEMS, string("😀ab".encode()))),
     "wide strings": lambda: gguf_with(*[wide_string(limits.GGUF_TEXT_BYTES)] * 4),
-    "small arrays": lambda: gguf_with(
-        *[array(12, 1000, struct.pack("<d", 0.1))] * 2000, wide_string(limits.GGUF_TEXT_BYTES)
-    ),
+    "numbers": lambda: gguf_with(*[array(12, 1000, struct.pack("<d", 0.1))] * 2000),
     "nested arrays": lambda: gguf_with(struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 10**6),
-    "tensors": lambda: (
-        gguf_with(
-            tensors=[
-                string(b"%0508d" % index + "😀".encode())
-                + struct.pack("<IQIQ", 1, 8, 0, 32 * index)
-                for index in range(limits.TENSORS)
-            ]
-        )
-        + bytes(32 * limits.TENSORS + 32)
-    ),
+    "everything": at_every_limit,
     "json strings": lambda: string(json_list('"€"'.encode())),
     "json lists": lambda: string(json_list(b"[[[[[[[[]]]]]]]]")),
     "json depth": lambda: string(b'{"x":' + b"[" * 10**5),

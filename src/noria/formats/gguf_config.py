@@ -18,6 +18,7 @@ from noria.formats.families import (
     refuse_experts,
 )
 from noria.formats.fields import Fields
+from noria.formats.gguf_header import PackedArray
 from noria.formats.reading import FLOAT_TYPES, damaged, read_vector
 from noria.formats.rope import build_rope
 
@@ -84,9 +85,8 @@ def gguf_config(family: Family, metadata: Fields, tensors: Mapping[str, TensorIn
 
 
 def _own_keys(metadata: Fields) -> Fields:
-    return replace(
-        metadata, prefix=metadata.text("general.architecture")[: limits.NAME_BYTES] + "."
-    )
+    architecture = metadata.text("general.architecture")[: limits.NAME_BYTES]
+    return replace(metadata, prefix=f"{architecture}.")
 
 
 def _layers(
@@ -99,18 +99,8 @@ def _layers(
         local_rope = build_rope(Fields(keys.source, {"rope_theta": base}), rotated, family.permuted)
 
     window = keys.integer("attention.sliding_window", limits.CONTEXT, 0, least=0)
-    pattern = keys.get("attention.sliding_window_pattern", family.global_every)
-    if isinstance(pattern, list):
-        windowed = keys.items("attention.sliding_window_pattern", depth)
-    else:
-        period = pattern and keys.integer(
-            "attention.sliding_window_pattern", limits.LAYERS, pattern
-        )
-        windowed = [not is_global for is_global in every(period or None, depth)]
-    if "attention.rope_pattern" in keys:
-        rotates = keys.items("attention.rope_pattern", depth)
-    else:
-        rotates = [not is_ropeless for is_ropeless in every(family.ropeless_every, depth)]
+    windowed = _pattern(keys, "attention.sliding_window_pattern", family.global_every, depth)
+    rotates = _pattern(keys, "attention.rope_pattern", family.ropeless_every, depth)
     if family.has_multipliers and not keys.flag("rope.scaling.finetuned", True):
         raise keys.unsupported("rope.scaling.finetuned")
 
@@ -119,6 +109,15 @@ def _layers(
         layer if has_rope else replace(layer, rope=None)
         for layer, has_rope in zip(layers, rotates, strict=True)
     )
+
+
+def _pattern(keys: Fields, key: str, usual_period: int | None, depth: int) -> list[bool]:
+    """Which layers have a feature: a flag for each, or the period of those that lack it."""
+    flags = keys.get(key)
+    if isinstance(flags, PackedArray) and flags.count == depth:
+        return [bool(flag) for flag in flags.unpack()]
+    period = keys.integer(key, limits.LAYERS, usual_period or 0, least=0)
+    return [not lacks for lacks in every(period or None, depth)]
 
 
 def _rope(family: Family, keys: Fields, tensors: Mapping[str, TensorInfo], rotated: int) -> Rope:

@@ -30,7 +30,7 @@ _TYPES_BY_ID = {kind.ggml_id: kind for kind in TYPES.values()}
 
 @dataclass(frozen=True)
 class PackedArray:
-    """A long array, left as bytes until the rest of the header has proved sound."""
+    """An array, left as bytes until it is needed, so that a damaged header costs little."""
 
     source: Path = field(repr=False)
     kind: int = field(repr=False)
@@ -54,7 +54,7 @@ class PackedArray:
 @dataclass(frozen=True)
 class GgufHeader:
     metadata: Fields
-    """An array of strings, or of more numbers than a model has layers, is a `PackedArray`."""
+    """Every array is a `PackedArray`."""
     tensors: dict[str, TensorInfo]
 
 
@@ -165,15 +165,13 @@ class _Cursor:
             raise damaged(self._path, f"{name!r} cannot be {kind.name} of {reprlib.repr(shape)}")
         return _Entry(name, kind, shape, offset)
 
-    def _array(self) -> list[Any] | PackedArray:
+    def _array(self) -> PackedArray:
         (kind,) = self.unpack("I")
         count = self.count("Q", "more array items", self._items_left)
         self._items_left -= count
-        size = (
-            self._measure(count) if kind == _STRING else count * struct.calcsize(self._code(kind))
-        )
-        array = PackedArray(self._path, kind, count, self._take(size))
-        return array if kind == _STRING or count > limits.LAYERS else array.unpack()
+        item_bytes = None if kind == _STRING else struct.calcsize(self._code(kind))
+        size = count * item_bytes if item_bytes else self._measure(count)
+        return PackedArray(self._path, kind, count, self._take(size))
 
     def _measure(self, strings: int) -> int:
         """The bytes that the next `strings` strings take."""

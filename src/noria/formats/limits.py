@@ -12,7 +12,7 @@ JSON_BYTES = 4 * MIB
 """A config, an index of shards, a manifest or a safetensors header."""
 JSON_BRACKETS = 131_072
 """Opening ones: an empty list takes 30 times its spelling in memory."""
-NAME_BYTES = 512
+NAME_BYTES = 256
 TENSORS = 32_768
 DIMENSIONS = 8
 FILES = 1024
