@@ -1,0 +1,1 @@
+"""Writing a model as a smaller GGUF."""

@@ -1,0 +1,128 @@
+"""A checkpoint to a quantised GGUF."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+
+from noria.base.errors import NoriaError, warn
+from noria.base.progress import Progress, silent
+from noria.base.units import MIB, round_up
+from noria.formats import limits
+from noria.formats.checkpoint import Checkpoint
+from noria.formats.config import Config
+from noria.formats.gguf_model import open_gguf
+from noria.formats.reading import FLOAT_TYPES
+from noria.formats.vocabulary import GgufVocabulary
+from noria.kernels.devices import Cpu, choose_device
+from noria.quantizing.folder_header import folder_header
+from noria.quantizing.header import Header, add_keys, copied_header
+from noria.quantizing.layout import Target, targets
+from noria.quantizing.output import new_file
+from noria.quantizing.recipes import find_recipe
+from noria.quantizing.slabs import slabs
+
+_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+_GPU_SLAB_WEIGHTS = 8 * MIB
+_THREAD_SLAB_WEIGHTS = MIB // 8
+"""The search passes over a slab a hundred times, so it should stay in the CPU's cache."""
+
+
+def quantize(
+    checkpoint: Checkpoint,
+    out: Path,
+    recipe: str,
+    *,
+    device: str = "auto",
+    progress: Progress = silent,
+) -> None:
+    """Write `checkpoint` to the new file `out`, in the types of one of `RECIPES`."""
+    mix = find_recipe(recipe)
+    tensors = targets(checkpoint, mix)
+    size = sum(round_up(tensor.size, _ALIGNMENT) for tensor in tensors)
+    with new_file(out, size + limits.GGUF_HEADER_BYTES) as path:
+        where = choose_device(device, torch.get_num_threads())
+        on_cpu = isinstance(where, Cpu)
+        slab = min(_THREAD_SLAB_WEIGHTS * where.threads, _GPU_SLAB_WEIGHTS)
+        is_gguf = isinstance(checkpoint.vocabulary, GgufVocabulary)
+        header = copied_header(checkpoint.path) if is_gguf else folder_header(checkpoint)
+        start = _write_header(path, header, mix.file_type, tensors)
+        os.truncate(path, start + size)
+        _check_same_model(checkpoint, open_gguf(path).config)
+        _warn_of_second_rounding(tensors)
+        with path.open("r+b") as file, progress("Quantising", size, "bytes") as advance:
+            file.seek(start)
+            for data in _data(tensors, where.name, slab if on_cpu else _GPU_SLAB_WEIGHTS):
+                advance(file.write(data))
+
+
+def _write_header(path: Path, header: Header, file_type: int, tensors: Sequence[Target]) -> int:
+    """Write all that comes before the weights, and return its size."""
+    writer = gguf.GGUFWriter(path, header.keys["general.architecture"])
+    own = {"general.file_type": file_type, "general.quantization_version": gguf.GGML_QUANT_VERSION}
+    add_keys(writer, header.keys | own)
+    for name, vector in header.rope_vectors.items():
+        writer.add_tensor_info(name, vector.shape, vector.dtype, vector.nbytes)
+    for tensor in tensors:
+        kind = gguf.GGMLQuantizationType(tensor.type.ggml_id)
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.size, kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for vector in header.rope_vectors.values():
+            writer.write_tensor_data(vector)
+    finally:
+        writer.close()
+    return round_up(path.stat().st_size, _ALIGNMENT)
+
+
+def _data(tensors: Sequence[Target], device: str, slab_weights: int) -> Iterator[bytes]:
+    try:
+        for tensor in tensors:
+            yield from slabs(tensor, torch.device(device), slab_weights)
+            yield bytes(-tensor.size % _ALIGNMENT)
+    except torch.OutOfMemoryError as error:
+        raise NoriaError(
+            f"{device} has too little free memory. Close what uses it, or pass --device cpu."
+        ) from error
+
+
+def _warn_of_second_rounding(tensors: Sequence[Target]) -> None:
+    changed = {s.type.name for t in tensors for s in t.sources if s.type != t.type}
+    if rounded := sorted(changed.difference(FLOAT_TYPES)):
+        warn(
+            f"This model is quantised already ({', '.join(rounded)}), and rounding twice loses "
+            "more. For the best result, start from its safetensors or its F16 or BF16 GGUF."
+        )
+
+
+def _check_same_model(checkpoint: Checkpoint, written: Config) -> None:
+    """`config.json` can say things that GGUF has no key for, so the new header is read back."""
+    for field in fields(Config):
+        if field.name in ("family", "activation", "norm_offset"):
+            continue
+        ours, theirs = (_numbers(c, field.name) for c in (checkpoint.config, written))
+        if len(ours) != len(theirs) or not np.allclose(ours, theirs, rtol=1e-5, atol=0):
+            what = "rope and windows" if field.name == "layers" else field.name.replace("_", " ")
+            raise NoriaError(
+                f"A GGUF cannot describe the {what} of {checkpoint.name}. "
+                "Run the model from its folder."
+            )
+
+
+def _numbers(config: Config, name: str) -> list[Any]:
+    if name != "layers":
+        return [getattr(config, name)]
+    numbers: list[float] = []
+    for layer in config.layers:
+        numbers.append(layer.window or 0)
+        if rope := layer.rope:
+            numbers += [*rope.frequencies, *rope.long_frequencies]
+            numbers += [rope.magnitude, rope.long_after or 0]
+    return numbers

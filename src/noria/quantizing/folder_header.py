@@ -1,0 +1,125 @@
+"""The header that a GGUF of a safetensors folder needs."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from noria.formats.checkpoint import Checkpoint
+from noria.formats.config import Config, Rope
+from noria.formats.families import LOCAL_ROPE_BASE, Family, every
+from noria.formats.fields import Fields
+from noria.formats.folder_config import read_settings
+from noria.formats.folder_model import CONFIG
+from noria.formats.rope import build_rope
+from noria.quantizing.header import Header
+from noria.quantizing.vocabulary import vocabulary_keys
+
+
+def folder_header(checkpoint: Checkpoint) -> Header:
+    family, settings = read_settings(checkpoint.path / CONFIG)
+    config = checkpoint.config
+    rope = _rope_header(config, settings)
+    own = _shape_keys(family, config) | _layer_keys(family, config, settings) | rope.keys
+    keys = {
+        "general.architecture": family.architecture,
+        "general.type": "model",
+        "general.name": _name(checkpoint),
+        **{f"{family.architecture}.{key}": value for key, value in own.items()},
+        **vocabulary_keys(checkpoint.vocabulary, config.vocabulary_size),
+    }
+    return Header(keys, rope.rope_vectors)
+
+
+def _name(checkpoint: Checkpoint) -> str:
+    return checkpoint.name.encode(errors="replace").decode()
+
+
+def _shape_keys(family: Family, config: Config) -> dict[str, Any]:
+    keys = {
+        "vocab_size": config.vocabulary_size,
+        "context_length": config.trained_context,
+        "block_count": len(config.layers),
+        "embedding_length": config.width,
+        "feed_forward_length": config.hidden_width,
+        "attention.head_count": config.heads,
+        "attention.head_count_kv": config.kv_heads,
+        "attention.key_length": config.head_width,
+        "attention.value_length": config.head_width,
+        "attention.layer_norm_rms_epsilon": config.norm_epsilon,
+    }
+    if config.attention_scale != config.head_width**-0.5:
+        keys["attention.scale"] = config.attention_scale
+    if family.has_multipliers:
+        keys["embedding_scale"] = config.embedding_scale
+        keys["residual_scale"] = config.residual_scale
+        keys["logit_scale"] = 1 / config.logit_scale
+    return keys
+
+
+def _layer_keys(family: Family, config: Config, settings: Fields) -> dict[str, Any]:
+    """A pattern is written only where it is not the family's own."""
+    depth = len(config.layers)
+    keys: dict[str, Any] = {}
+    if window := max(layer.window or 0 for layer in config.layers):
+        keys["attention.sliding_window"] = window
+        if [not layer.window for layer in config.layers] != every(family.global_every, depth):
+            keys["attention.sliding_window_pattern"] = [bool(x.window) for x in config.layers]
+    if [not layer.rope for layer in config.layers] != every(family.ropeless_every, depth):
+        keys["attention.rope_pattern"] = [bool(layer.rope) for layer in config.layers]
+    if family.global_every:
+        base = settings.number("rope_local_base_freq", LOCAL_ROPE_BASE)
+        local = _scaling(settings).section("sliding_attention")
+        keys["rope.freq_base_swa"] = local.number("rope_theta", base)
+    return keys
+
+
+def _rope_header(config: Config, settings: Fields) -> Header:
+    scaling = _scaling(settings)
+    if "full_attention" in scaling:
+        scaling = scaling.section("full_attention")
+    base = scaling.number("rope_theta", settings.get("rope_theta"))
+    global_first = sorted(config.layers, key=lambda layer: bool(layer.window))
+    rope = next((layer.rope for layer in global_first if layer.rope), None)
+    if rope is None:
+        return Header({"rope.freq_base": base}, {})
+
+    rotated = 2 * len(rope.frequencies)
+    plain = build_rope(Fields(settings.source, {"rope_theta": base}), rotated, adjacent=False)
+    keys: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": rotated}
+    frequencies = {}
+    match scaling.get("rope_type", scaling.get("type")):
+        case "linear":
+            keys["rope.scaling.type"] = "linear"
+            keys["rope.scaling.factor"] = scaling.number("factor")
+        case "yarn":
+            keys |= _yarn_keys(config, settings, scaling, rope)
+        case "llama3":
+            frequencies["rope_freqs.weight"] = rope.frequencies
+        case "longrope" | "su":
+            keys["rope.scaling.original_context_length"] = rope.long_after
+            keys["rope.scaling.attn_factor"] = rope.magnitude
+            frequencies["rope_factors_short.weight"] = rope.frequencies
+            frequencies["rope_factors_long.weight"] = rope.long_frequencies
+    divisors = {
+        name: np.divide(plain.frequencies, scaled).astype(np.float32)
+        for name, scaled in frequencies.items()
+    }
+    return Header(keys, divisors)
+
+
+def _yarn_keys(config: Config, settings: Fields, scaling: Fields, rope: Rope) -> dict[str, Any]:
+    key = "original_max_position_embeddings"
+    original = settings.get(key, scaling.get(key, config.trained_context))
+    factor = scaling.number("factor", config.trained_context / original)
+    keys = {"type": "yarn", "factor": factor, "original_context_length": original}
+    # Readers sharpen attention by YaRN's usual amount on their own, and by this on top.
+    keys["attn_factor"] = rope.magnitude / (1 + 0.1 * math.log(max(factor, 1)))
+    keys |= {f"yarn_{k}": scaling.number(k) for k in ("beta_fast", "beta_slow") if k in scaling}
+    if "truncate" in scaling:
+        keys["yarn_truncate"] = scaling.flag("truncate")
+    return {f"rope.scaling.{key}": value for key, value in keys.items()}
+
+
+def _scaling(settings: Fields) -> Fields:
+    return settings.section("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")

@@ -1,0 +1,56 @@
+"""What a GGUF says besides its weights: copied from a GGUF, or worked out for a folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from noria.formats.gguf_config import ROPE_TENSORS
+from noria.formats.gguf_header import PackedArray, read_gguf
+from noria.formats.reading import read_vector, whole_file
+from noria.formats.shards import is_piece, siblings
+
+_OF_THE_OLD_FILE = ("split.", "quantize.", "general.alignment", "general.quantized_by")
+
+
+@dataclass(frozen=True)
+class Header:
+    keys: dict[str, Any]
+    rope_vectors: dict[str, NDArray[np.float32]]
+    """The tensors that hold a rope's scaling."""
+
+
+def copied_header(path: Path) -> Header:
+    files = [whole_file(path.with_name(name)) for name in siblings(path.name)]
+    shards = [read_gguf(files)] if is_piece(path.name) else [read_gguf([file]) for file in files]
+    keys = {
+        key: value.unpack() if isinstance(value, PackedArray) else value
+        for key, value in shards[0].metadata.values.items()
+        if not key.startswith(_OF_THE_OLD_FILE)
+    }
+    tensors = (info for shard in shards for info in shard.tensors.values())
+    return Header(keys, {t.name: read_vector(t) for t in tensors if t.name in ROPE_TENSORS})
+
+
+def add_keys(writer: gguf.GGUFWriter, keys: dict[str, Any]) -> None:
+    """llama.cpp wants a single whole number unsigned, and those of an array signed."""
+    kinds = gguf.GGUFValueType
+    for key, value in keys.items():
+        if key == "general.architecture" or value == []:  # the writer adds one, refuses the other
+            continue
+        kind, item_kind = kinds.get_type(value), None
+        if kind == kinds.INT32:
+            kind = kinds.UINT32 if 0 <= value < 1 << 32 else _whole_type([value])
+        elif kind == kinds.ARRAY:
+            item_kind = kinds.get_type(value[0])
+            item_kind = _whole_type(value) if item_kind == kinds.INT32 else item_kind
+        writer.add_key_value(key, value, kind, item_kind)
+
+
+def _whole_type(values: list[int]) -> gguf.GGUFValueType:
+    if min(values) >= -(1 << 31) and max(values) < 1 << 31:
+        return gguf.GGUFValueType.INT32
+    return gguf.GGUFValueType.INT64 if min(values) < 0 else gguf.GGUFValueType.UINT64

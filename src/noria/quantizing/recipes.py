@@ -1,0 +1,59 @@
+"""Which type each matrix gets. The mixes are llama.cpp's, so a name means the same file size."""
+
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from noria.base.errors import NoriaError
+from noria.formats.config import Config
+from noria.formats.tensor_types import TYPES, TensorType
+
+
+@dataclass(frozen=True)
+class Recipe:
+    file_type: int
+    """Its number in GGUF's `general.file_type`."""
+    usual: str
+    sensitive: str
+    """For the value and down projections of the layers that rounding hurts most."""
+    output: str
+
+
+RECIPES = MappingProxyType(
+    {
+        "Q8_0": Recipe(7, "Q8_0", "Q8_0", "Q8_0"),
+        "Q6_K": Recipe(18, "Q6_K", "Q6_K", "Q6_K"),
+        "Q5_K_M": Recipe(17, "Q5_K", "Q6_K", "Q6_K"),
+        "Q4_K_M": Recipe(15, "Q4_K", "Q6_K", "Q6_K"),
+        "Q4_0": Recipe(2, "Q4_0", "Q4_0", "Q6_K"),
+    }
+)
+
+_FOR_ODD_ROWS = MappingProxyType({"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"})
+_LAYERS_OF_70B = 80
+
+
+def find_recipe(name: str) -> Recipe:
+    if name.upper() not in RECIPES:
+        raise NoriaError(f"noria does not write {name!r}. Use one of: {', '.join(RECIPES)}.")
+    return RECIPES[name.upper()]
+
+
+def matrix_type(recipe: Recipe, name: str, inputs: int, config: Config, tied: bool) -> TensorType:
+    """`tied` says that the embedding is also the output matrix."""
+    kind = recipe.usual
+    match name.split("."):
+        case [role, _] if role == "output" or tied:
+            kind = recipe.output
+        case ["blk", layer, "attn_v" | "attn_qkv" | "ffn_down" as role, _]:
+            depth = len(config.layers)
+            shares_keys = config.kv_heads < config.heads
+            if _is_sensitive(int(layer), depth):
+                kind = recipe.sensitive
+            elif role != "ffn_down" and kind == "Q4_K" and depth == _LAYERS_OF_70B and shares_keys:
+                kind = "Q5_K"  # eight heads share each value, so its extra bit costs little
+    return TYPES[_FOR_ODD_ROWS[kind] if inputs % TYPES[kind].block_weights else kind]
+
+
+def _is_sensitive(layer: int, depth: int) -> bool:
+    """The first and the last eighth of the layers, and every third between."""
+    return not depth // 8 <= layer < 7 * depth // 8 or (layer - depth // 8) % 3 == 2

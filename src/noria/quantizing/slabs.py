@@ -1,0 +1,48 @@
+"""A tensor's new bytes, a few rows at a time."""
+
+from collections.abc import Iterator
+from types import MappingProxyType
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from noria.formats.checkpoint import TensorInfo
+from noria.formats.reading import damaged, read_bytes
+from noria.quantizing.encoders import ENCODERS, LARGEST_WEIGHT
+from noria.quantizing.layout import Target
+
+_FLOATS = MappingProxyType({"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16})
+
+
+def slabs(target: Target, device: torch.device, slab_weights: int) -> Iterator[bytes]:
+    head = len(target.head_order)
+    for source in target.sources:
+        rows = source.shape[0]
+        row_bytes, row_weights = source.size // rows, source.shape[-1] if source.shape[1:] else 1
+        step = max(slab_weights // (head * row_weights), 1) * head
+        for first in range(0, rows, step):
+            stored = read_bytes(source.locate(first * row_bytes, step * row_bytes))
+            heads = np.frombuffer(stored, np.uint8).reshape(-1, head, row_bytes)
+            data = heads.take(target.head_order, axis=1).reshape(-1, row_bytes)
+            weights = _weights(source, data, device)
+            if target.type.name not in ENCODERS:
+                yield (weights + target.offset).cpu().numpy().tobytes()
+            elif target.type == source.type:
+                yield data.tobytes()  # rounding them again could only lose
+            else:
+                yield ENCODERS[target.type.name](weights).cpu().numpy().tobytes()
+
+
+def _weights(source: TensorInfo, data: np.ndarray, device: torch.device) -> Tensor:
+    if source.type.name in _FLOATS:
+        weights = torch.from_numpy(data).to(device).view(_FLOATS[source.type.name]).float()
+    else:
+        with np.errstate(all="ignore"):
+            decoded = gguf.dequantize(data, gguf.GGMLQuantizationType(source.type.ggml_id))
+        weights = torch.from_numpy(decoded).to(device)
+    largest = weights.abs().max().item()
+    if not largest <= LARGEST_WEIGHT:
+        raise damaged(source.extents[0].path, f"{source.name!r} holds the weight {largest:g}")
+    return weights
