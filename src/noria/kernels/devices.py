@@ -1,0 +1,143 @@
+"""The two kinds of device. Describing one imports nothing heavy; using it does."""
+
+import importlib.util
+import os
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import psutil
+
+from noria.base.errors import NoriaError, warn
+from noria.base.progress import Progress
+from noria.kernels.interface import Backend, Limits
+
+
+@dataclass(frozen=True)
+class Cpu:
+    threads: int
+    name = "cpu"
+    chunk_rows = 128
+    """Longer passes are looped over inside each layer."""
+    tree_rows = 64
+    """The largest tree that is worth trying unasked."""
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        from noria.kernels.cpu.scratch import scratch_bytes
+
+        return scratch_bytes(limits, self.threads)
+
+    def open(self, limits: Limits, progress: Progress) -> Backend[Any]:
+        from noria.kernels.cpu.backend import CpuBackend
+
+        return CpuBackend(limits, self.threads, progress)
+
+    def prepare(self, backend: Any, work: Callable[[], None], progress: Progress) -> None:
+        """The CPU back end compiles a type when it first meets it."""
+
+    def current(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def synchronize(self) -> None:
+        """Every call has finished by the time it returns."""
+
+    def release_memory(self) -> None:
+        """Freed memory goes back to the system at once."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    threads: int
+    index: int = 0
+    chunk_rows = 1024
+    tree_rows = 512
+
+    @property
+    def name(self) -> str:
+        return f"cuda:{self.index}"
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        from noria.kernels.triton.scratch import scratch_bytes
+
+        return scratch_bytes(limits)
+
+    def open(self, limits: Limits, progress: Progress) -> Backend[Any]:
+        import torch
+
+        from noria.kernels.triton.backend import TritonBackend
+        from noria.kernels.triton.tiles import Card
+
+        facts = torch.cuda.get_device_properties(self.index)
+        card = Card.of(facts.multi_processor_count, facts.shared_memory_per_block_optin)
+        return TritonBackend(limits, torch.device(self.name), card)
+
+    def prepare(self, backend: Any, work: Callable[[], None], progress: Progress) -> None:
+        """Compile and load every kernel that `work` would launch."""
+        import torch
+
+        from noria.kernels.triton.compiling import compile_all
+
+        for kernel in compile_all(backend.rehearse(work), min(self.threads, 8), progress):
+            kernel[1, 1, 1]  # Asking for a launcher builds it, and loads the kernel.
+        square = torch.ones(256, 256, dtype=torch.float16, device=self.name)
+        torch.mm(square, square, torch.float32).topk(2)  # cuBLAS and torch load theirs when used.
+
+    def current(self) -> AbstractContextManager[Any]:
+        import torch
+
+        return torch.cuda.device(self.index)
+
+    def synchronize(self) -> None:
+        """Wait for the arithmetic queued so far, but not for the ring's copies."""
+        import torch
+
+        torch.cuda.current_stream(self.index).synchronize()
+
+    def release_memory(self) -> None:
+        import torch
+
+        torch.cuda.empty_cache()
+
+
+Device: TypeAlias = Cpu | Gpu
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use."""
+    return min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)))
+
+
+def choose_device(name: str, threads: int | None) -> Device:
+    threads = threads or default_threads()
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,3}))?", name)
+    if not match:
+        raise NoriaError(f"{name!r} is not a device. Use auto, cpu, cuda or cuda:N.")
+    if name == "cpu":
+        return Cpu(threads)
+    import torch
+
+    index = int(match[1] or 0)
+    count = torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
+    if name == "auto" and not count:
+        if shutil.which("nvidia-smi") and not torch.version.cuda:
+            warn("this torch has no CUDA, so the CPU is used. Install a CUDA build for the GPU.")
+        return Cpu(threads)
+    obstacle = _obstacle(index) if index < count else f"torch sees {count} NVIDIA GPUs"
+    if obstacle:
+        raise NoriaError(f"cuda:{index} cannot be used: {obstacle}. --device cpu runs without it.")
+    return Gpu(threads, index)
+
+
+def _obstacle(index: int) -> str | None:
+    import torch
+
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        return f"the {torch.cuda.get_device_name(index)} is older than the RTX 30 series"
+    if not importlib.util.find_spec("triton"):
+        return "Triton is missing (pip install triton)"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler to launch kernels (apt install gcc python3-dev)"
+    return None

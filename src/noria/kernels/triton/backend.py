@@ -1,0 +1,247 @@
+"""The `Backend` interface over the Triton kernels."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noria.formats.config import Activation
+from noria.kernels.codebooks import codebook
+from noria.kernels.interface import Attention, Limits, Matrix, Rows
+from noria.kernels.triton import attention, elementwise, operands, products, tiles
+from noria.kernels.triton.compiling import Launch
+from noria.kernels.triton.decoders import DECODERS
+from noria.kernels.triton.scratch import SLAB_SIDE, scratch_sizes
+from noria.kernels.triton.tiles import Card, power_above
+
+_RUN: int = operands.RUN.value
+_SHORTS, _ROWS, _OCTETS = operands.SHORTS.value, operands.ROWS.value, operands.OCTETS.value
+
+
+class Woven(NamedTuple):
+    """The shape of what the operand buffer holds."""
+
+    rows: int
+    width: int
+    form: int
+
+
+class TritonBackend:
+    def __init__(self, limits: Limits, device: torch.device, card: Card) -> None:
+        self._device, self._card = device, card
+        sizes = scratch_sizes(limits)
+        self._operand = torch.zeros(sizes.operand // 2, dtype=torch.float16, device=device)
+        self._slab = torch.empty(sizes.slab // 2, dtype=torch.float16, device=device)
+        self._factors = torch.empty(sizes.factors // 4, device=device)
+        self._parts = torch.empty(sizes.parts // 4, device=device)
+        self._log_weights = torch.empty(sizes.log_weights // 4, device=device)
+        self._codebooks: dict[str, Tensor] = {}
+        self._capturing: tuple[torch.cuda.Stream, Any] | None = None
+        self._rehearsed: list[Launch] | None = None
+
+    def lookup(self, table: Matrix, ids: Tensor, scale: float, out: Tensor) -> None:
+        self._launch(
+            products.lookup, (len(ids), math.ceil(table.inputs / 32 / 64)),
+            table.data.data_ptr(), *self._layout(table), ids, scale, out, out.stride(0),
+            *DECODERS[table.type.name], 64, num_warps=2,
+        )  # fmt: skip
+
+    def operand(self, x: Tensor) -> Woven:
+        return self._weave(operands.plain, (x, x.stride(0)), *x.shape)
+
+    def normed(self, x: Tensor, weight: Tensor, epsilon: float) -> Woven:
+        rows, width = x.shape
+        whole = power_above(max(width, _RUN))
+        source = (weight, epsilon, x, x.stride(0))
+        block = min(whole, 1024) if rows <= 64 else whole
+        return self._weave(operands.normed, source, rows, width, block, WHOLE=whole, num_warps=8)
+
+    def gated(self, gate_up: Tensor, activation: Activation) -> Woven:
+        rows, both = gate_up.shape
+        source = (gate_up, gate_up.stride(0))
+        return self._weave(operands.gated, source, rows, both // 2, GELU=activation == "gelu_tanh")
+
+    def attended(self, qkv: Tensor, rows: Rows, layer: Attention) -> Woven:
+        count, segments = len(qkv), len(rows.segments)
+        _, _, kv_heads, _, head = layer.cache.shape
+        shape = (layer.heads, kv_heads, head)
+        sources = (qkv, qkv.stride(0), layer.cache, layer.cache.stride(0), rows.positions)
+        paging = (rows.segments, rows.tables, rows.tables.stride(0))
+        pairs = len(layer.frequencies)
+        self._launch(
+            attention.rotate_and_store, (count, math.ceil((layer.heads + 2 * kv_heads) / 8)),
+            *sources, rows.owners, *paging, layer.frequencies if pairs else qkv, layer.magnitude,
+            *shape, pairs, layer.adjacent, 8, power_above(head // 2),
+        )  # fmt: skip
+        tile = tiles.attention(self._card, count, rows.longest, segments, *shape)
+        query_tiles = math.ceil(rows.longest * layer.heads / kv_heads / tile.queries)
+        results = (self._parts, self._log_weights)
+        self._launch(
+            attention.attend, (query_tiles, segments * kv_heads, tile.splits),
+            *sources, *paging, rows.ancestry, rows.ancestry.stride(0), layer.scale, *results,
+            *shape, max(power_above(head), 16), layer.window, tile.queries, tile.keys,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        block = max(1024 // tile.splits, _RUN)
+        return self._weave(
+            operands.merged,
+            results,
+            count,
+            layer.heads * head,
+            block,
+            SPLITS=tile.splits,
+            HEAD=head,
+        )
+
+    def multiply(
+        self,
+        x: Woven,
+        matrices: Sequence[Matrix],
+        out: Tensor,
+        *,
+        scale: float = 1.0,
+        add: bool = False,
+    ) -> None:
+        column = 0
+        for _, same_type in itertools.groupby(matrices, lambda matrix: matrix.type.name):
+            together = list(same_type)
+            for launch in [[each] for each in together] if x.form == _ROWS else [together]:
+                assert all(matrix.inputs == x.width for matrix in launch)
+                outputs = sum(matrix.outputs for matrix in launch)
+                target = out if outputs == out.shape[1] else out[:, column : column + outputs]
+                if x.form == _ROWS:
+                    self._expand_and_multiply(x, launch[0], target, scale, add)
+                else:
+                    self._decode_and_multiply(x, launch, target, scale, add)
+                column += outputs
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+        width = len(weight)
+        grid = (len(x), x.shape[1] // width)
+        self._launch(
+            elementwise.norm, grid, x, x.stride(0), weight, width, epsilon, power_above(width)
+        )
+
+    def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> None:
+        rows, width = x.shape
+        self._launch(
+            elementwise.add, (rows, math.ceil(width / 1024)),
+            x, x.stride(0), other, other.stride(0) if other.ndim == 2 else 0, width, scale, 1024,
+        )  # fmt: skip
+
+    def capture(self, work: Callable[[], None], *, torch_ops: bool = False) -> Callable[[], None]:
+        if self._device.type != "cuda":  # Triton's interpreter
+            return work
+        if self._capturing is None:
+            self._capturing = torch.cuda.Stream(self._device), torch.cuda.graph_pool_handle()
+        (stream, pool), graph = self._capturing, torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would also wait for the ring's copies and collect garbage.
+        with torch.cuda.stream(stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    def rehearse(self, work: Callable[[], None]) -> list[Launch]:
+        """The launches that `work` would make. None of them runs."""
+        launches: list[Launch] = []
+        self._rehearsed = launches
+        try:
+            work()
+        finally:
+            self._rehearsed = None
+        return launches
+
+    def close(self) -> None:
+        self._codebooks.clear()
+        self._operand = self._slab = self._factors = self._parts = torch.empty(0)
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        if self._rehearsed is None:
+            kernel[grid](*arguments, **options)
+        else:
+            self._rehearsed.append(Launch(kernel, arguments, options))
+
+    def _layout(self, matrix: Matrix) -> tuple[int, int, int]:
+        """The codebook's address, and the bytes and groups in a row."""
+        name = matrix.type.name
+        if name not in self._codebooks:
+            self._codebooks[name] = torch.from_numpy(np.ravel(codebook(name))).to(self._device)
+        row_bytes = matrix.type.bytes_for(matrix.inputs)
+        return self._codebooks[name].data_ptr(), row_bytes, matrix.inputs // 32
+
+    def _weave(
+        self,
+        kernel: Any,
+        source: tuple[Any, ...],
+        rows: int,
+        width: int,
+        block: int = 1024,
+        **options: Any,
+    ) -> Woven:
+        form = _SHORTS if rows == 1 else _OCTETS if rows <= self._card.fused_rows else _ROWS
+        grid = (rows, math.ceil(width / block))
+        self._launch(
+            kernel, grid, *source, width, self._operand, self._factors, form, block, **options
+        )
+        return Woven(rows, width, form)
+
+    def _decode_and_multiply(
+        self, x: Woven, matrices: Sequence[Matrix], out: Tensor, scale: float, add: bool
+    ) -> None:
+        kind, absent = matrices[0].type, [0] * (3 - len(matrices))
+        counts = [matrix.outputs for matrix in matrices]
+        common = (
+            *(matrix.data.data_ptr() for matrix in matrices), *absent, *counts, *absent,
+            *self._layout(matrices[0]), out, scale, int(add), self._operand,
+        )  # fmt: skip
+        if x.form == _SHORTS:
+            one = tiles.one_row(self._card, sum(counts), x.width, kind.block_weights == 1)
+            self._launch(
+                products.one_row, (sum(math.ceil(count / one.rows) for count in counts),),
+                *common, self._factors, *DECODERS[kind.name], *one, num_warps=one.lanes // 32,
+            )  # fmt: skip
+            return
+        tile = tiles.many_rows(self._card, sum(counts), x.width, x.rows)
+        row_tiles = sum(math.ceil(count / (16 * tile.strips * tile.warps)) for count in counts)
+        self._launch(
+            products.many_rows, (math.ceil(x.rows / (8 * tile.octets)), row_tiles),
+            *common, out.stride(0), x.rows, *DECODERS[kind.name], *tile,
+            num_warps=tile.splits * tile.warps,
+        )  # fmt: skip
+
+    def _expand_and_multiply(
+        self, x: Woven, matrix: Matrix, out: Tensor, scale: float, add: bool
+    ) -> None:
+        all_runs = math.ceil(x.width / _RUN)
+        woven = self._operand[: x.rows * all_runs * _RUN].view(x.rows, -1)
+        book, row_bytes, groups = self._layout(matrix)
+        run_step = math.ceil(all_runs / math.ceil(x.width / SLAB_SIDE))
+        row_step = len(self._slab) // (run_step * _RUN)
+        row_step = row_step // 256 * 256 or row_step
+        for row, run in itertools.product(
+            range(0, matrix.outputs, row_step), range(0, all_runs, run_step)
+        ):
+            count, runs = min(row_step, matrix.outputs - row), min(run_step, all_runs - run)
+            slab = self._slab[: count * runs * _RUN].view(count, -1)
+            self._launch(
+                products.expand, (math.ceil(runs / 8), math.ceil(count / 8)),
+                matrix.data.data_ptr() + row * row_bytes, book, row_bytes, groups,
+                count, run, runs, slab, *DECODERS[matrix.type.name], 8, 32,
+            )  # fmt: skip
+            part, target = woven[:, run * _RUN : (run + runs) * _RUN], out[:, row : row + count]
+            if self._rehearsed is None:
+                _product_in_fp32(part, slab.T, target, scale, add or run > 0)
+
+
+def _product_in_fp32(x: Tensor, weights: Tensor, out: Tensor, scale: float, add: bool) -> None:
+    if x.is_cuda:
+        torch.addmm(out, x, weights, torch.float32, beta=int(add), alpha=scale, out=out)
+    else:  # Triton's interpreter
+        out.addmm_(x.float(), weights.float(), beta=int(add), alpha=scale)

@@ -1,0 +1,35 @@
+"""Compile kernels ahead of their first use, on all cores."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import triton
+
+from noria.base.progress import Progress
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+def compile_all(launches: Iterable[Launch], threads: int, progress: Progress) -> list[Any]:
+    """The distinct compiled kernels. Triton keeps them on disk, so only a first run waits."""
+    pool = ThreadPoolExecutor(threads, "noria-compile")
+    try:
+        with triton.AsyncCompileMode(pool):
+            pending = dict.fromkeys(
+                kernel.warmup(*arguments, grid=(1,), **options)
+                for kernel, arguments, options in launches
+            )
+            compiled = []
+            with progress("Preparing kernels", len(pending), "steps") as advance:
+                for each in pending:
+                    is_ready = isinstance(each, triton.compiler.CompiledKernel)
+                    compiled.append(each if is_ready else each.result())
+                    advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return list(dict.fromkeys(compiled))

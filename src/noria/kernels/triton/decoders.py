@@ -1,0 +1,398 @@
+"""One decoder for each tensor type.
+
+`decoder(row, group, book)` decodes weights `32 * group` to `32 * group + 31` of the matrix row at
+the address `row`; `book` is the address of the type's codebook. It returns `(codes, scales, mins)`:
+
+    weight = (code - zero) * scale - min
+
+`codes` is eight words of four unsigned bytes. `scales` has one entry for the group, or one for
+each half of it; so has `mins`, unless it is empty. `zero` is in the type's row of `DECODERS`.
+A float type has no scales, and its codes are the 32 weights themselves.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from noria.kernels.triton.words import Words, half, load_byte, load_short, load_words, pick_bytes
+
+Group: TypeAlias = "tuple[Words, Words, Words]"
+NIBBLES = constexpr(0x0F0F0F0F)
+PAIRS = constexpr(0x03030303)
+ONES = constexpr(0x01010101)
+SIGNS = constexpr(0x80808080)
+
+
+@triton.jit
+def f32(row: tensor, group: tensor, book: tensor) -> Group:
+    words = load_words(row + group * 128, 32, 16)
+    return [word.to(tl.float32, bitcast=True) for word in words], (), ()
+
+
+@triton.jit
+def f16(row: tensor, group: tensor, book: tensor) -> Group:
+    words = load_words(row + group * 64, 16, 16)
+    values = ()
+    for i in tl.static_range(16):
+        values += (half(words[i]), half(words[i] >> 16))
+    return values, (), ()
+
+
+@triton.jit
+def bf16(row: tensor, group: tensor, book: tensor) -> Group:
+    words = load_words(row + group * 64, 16, 16)
+    bits = ()
+    for i in tl.static_range(16):
+        bits += (words[i] << 16, words[i] & 0xFFFF0000)
+    return [word.to(tl.float32, bitcast=True) for word in bits], (), ()
+
+
+@triton.jit
+def _split_nibbles(words: "Words") -> Words:
+    return [word & NIBBLES for word in words] + [(word >> 4) & NIBBLES for word in words]
+
+
+@triton.jit
+def _spread(bits: tensor) -> tensor:
+    """The low four bits, each as the low bit of a byte."""
+    return ((bits & 15) * 0x00204081) & ONES
+
+
+@triton.jit
+def _with_fifth_bits(codes: "Words", bits: tensor) -> Words:
+    whole = ()
+    for i in tl.static_range(8):
+        whole += (codes[i] | (_spread(bits >> (4 * i)) << 4),)
+    return whole
+
+
+# | d | 16 bytes: weights 0-15 in the low nibbles, 16-31 in the high |
+@triton.jit
+def q4_0(row: tensor, group: tensor, book: tensor) -> Group:
+    block = row + group * 18
+    return _split_nibbles(load_words(block + 2, 4, 2)), (half(load_short(block)),), ()
+
+
+# | d | m | nibbles as in Q4_0 |
+@triton.jit
+def q4_1(row: tensor, group: tensor, book: tensor) -> Group:
+    words = load_words(row + group * 20, 5, 4)
+    return _split_nibbles(words[1:]), (half(words[0]),), (-half(words[0] >> 16),)
+
+
+# | d | 32 fifth bits | nibbles as in Q4_0 |
+@triton.jit
+def q5_0(row: tensor, group: tensor, book: tensor) -> Group:
+    words = load_words(row + group * 22 + 2, 6, 2)
+    codes = _with_fifth_bits(_split_nibbles(words[1:5]), words[0])
+    return codes, (half(load_short(row + group * 22)),), ()
+
+
+# | d | m | 32 fifth bits | nibbles as in Q4_0 |
+@triton.jit
+def q5_1(row: tensor, group: tensor, book: tensor) -> Group:
+    words = load_words(row + group * 24, 6, 8)
+    codes = _with_fifth_bits(_split_nibbles(words[2:]), words[1])
+    return codes, (half(words[0]),), (-half(words[0] >> 16),)
+
+
+# | d | 32 signed bytes |
+@triton.jit
+def q8_0(row: tensor, group: tensor, book: tensor) -> Group:
+    block = row + group * 34
+    return [word ^ SIGNS for word in load_words(block + 2, 8, 2)], (half(load_short(block)),), ()
+
+
+@triton.jit
+def _locate(row: tensor, group: tensor, BLOCK_BYTES: constexpr) -> Words:
+    """The block of 256 weights that holds a group, and the group's number in it."""
+    return row + (group >> 3) * BLOCK_BYTES, group & 7
+
+
+# | 16 x (min:4, scale:4) | 2 x 32 bytes, each byte with 2 bits of four groups | d | dmin |
+@triton.jit
+def q2_k(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 84)
+    words = load_words(block + 16 + (sub >> 2) * 32, 8, 4)
+    packed, factors = load_short(block + sub * 2), load_words(block + 80, 1, 4)[0]
+    d, dmin = half(factors), half(factors >> 16)
+    return (
+        [(word >> ((sub & 3) * 2)) & PAIRS for word in words],
+        (d * (packed & 15), d * ((packed >> 8) & 15)),
+        (dmin * ((packed >> 4) & 15), dmin * (packed >> 12)),
+    )
+
+
+# | 32 bytes: third bit of each group | 64 bytes as in Q2_K |
+# | 8 bytes: low nibbles of 16 scales | 4 bytes: their high pairs | d |
+@triton.jit
+def q3_k(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 110)
+    high, low = load_words(block, 8, 2), load_words(block + 32 + (sub >> 2) * 32, 8, 2)
+    codes = ()
+    for i in tl.static_range(8):
+        codes += (((low[i] >> ((sub & 3) * 2)) & PAIRS) | (((high[i] >> sub) & ONES) << 2),)
+    nibbles = load_short(block + 96 + (sub & 3) * 2) >> (sub & 4)
+    pairs = load_short(block + 104 + (sub & 1) * 2) >> (sub & 6)
+    both = ((nibbles & 0x0F0F) | ((pairs & 0x0303) << 4)).to(tl.int32)
+    d = half(load_short(block + 108))
+    return codes, (d * ((both & 255) - 32), d * ((both >> 8) - 32)), ()
+
+
+# | d | dmin | scales 0-3 | mins 0-3 | low nibbles of scales and mins 4-7 |
+# The top two bits of the first eight of those bytes complete scales and mins 4-7.
+@triton.jit
+def _scale_and_min(block: tensor, sub: tensor) -> tuple[Words, Words]:
+    factors, scales, mins, rest = load_words(block, 4, 16)
+    scales = tl.where(sub < 4, scales, (rest & NIBBLES) | ((scales >> 2) & 0x30303030))
+    mins = tl.where(sub < 4, mins, ((rest >> 4) & NIBBLES) | ((mins >> 2) & 0x30303030))
+    shift = (sub & 3) * 8
+    return (
+        (half(factors) * ((scales >> shift) & 63),),
+        (half(factors >> 16) * ((mins >> shift) & 63),),
+    )
+
+
+# | 16 bytes of scales | 4 x 32 bytes: an even group in the low nibbles, the next in the high |
+@triton.jit
+def q4_k(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 144)
+    words = load_words(block + 16 + (sub >> 1) * 32, 8, 16)
+    scales, mins = _scale_and_min(block, sub)
+    return [(word >> ((sub & 1) * 4)) & NIBBLES for word in words], scales, mins
+
+
+# | 16 bytes of scales | 32 bytes: fifth bit of each group | nibbles as in Q4_K |
+@triton.jit
+def q5_k(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 176)
+    high, low = load_words(block + 16, 8, 16), load_words(block + 48 + (sub >> 1) * 32, 8, 16)
+    codes = ()
+    for i in tl.static_range(8):
+        codes += (((low[i] >> ((sub & 1) * 4)) & NIBBLES) | (((high[i] >> sub) & ONES) << 4),)
+    scales, mins = _scale_and_min(block, sub)
+    return codes, scales, mins
+
+
+# | 2 x 64 bytes: two groups in the low nibbles, the next two in the high |
+# | 2 x 32 bytes: high pairs of four groups | 16 signed scales | d |
+@triton.jit
+def q6_k(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 210)
+    low = load_words(block + (sub >> 2) * 64 + (sub & 1) * 32, 8, 2)
+    high = load_words(block + 128 + (sub >> 2) * 32, 8, 2)
+    codes = ()
+    for i in tl.static_range(8):
+        nibbles = (low[i] >> ((sub & 2) * 2)) & NIBBLES
+        codes += (nibbles | (((high[i] >> ((sub & 3) * 2)) & PAIRS) << 4),)
+    both, d = load_short(block + 192 + sub * 2), half(load_short(block + 208))
+    return codes, (d * both.to(tl.int8), d * (both >> 8).to(tl.int8)), ()
+
+
+@triton.jit
+def _look_up_nibbles(words: "Words", book: tensor) -> Words:
+    """As `_split_nibbles`, with each nibble replaced by its signed value, plus 128."""
+    table = [word ^ SIGNS for word in load_words(book + tl.zeros_like(words[0]), 4, 16)]
+    low, high = (), ()
+    for i in tl.static_range(4):
+        values = ()
+        for shift in tl.static_range(0, 32, 16):
+            four = words[i] >> shift
+            first = pick_bytes(table[0], table[1], four & 0x7777)
+            second = pick_bytes(table[2], table[3], four & 0x7777)
+            values += (pick_bytes(first, second, ((four & 0x8888) >> 1) | 0x3210),)
+        low += (pick_bytes(values[0], values[1], tl.full((), 0x6420, tl.uint32)),)
+        high += (pick_bytes(values[0], values[1], tl.full((), 0x7531, tl.uint32)),)
+    return low + high
+
+
+# | d | nibbles as in Q4_0, which index the codebook |
+@triton.jit
+def iq4_nl(row: tensor, group: tensor, book: tensor) -> Group:
+    block = row + group * 18
+    return _look_up_nibbles(load_words(block + 2, 4, 2), book), (half(load_short(block)),), ()
+
+
+# | d | high pairs of 8 scales | their low nibbles | 8 x nibbles as in IQ4_NL |
+@triton.jit
+def iq4_xs(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 136)
+    first, nibbles = load_words(block, 2, 8)
+    scale = ((nibbles >> (sub * 4)) & 15) | (((first >> (16 + sub * 2)) & 3) << 4)
+    codes = _look_up_nibbles(load_words(block + 8 + sub * 16, 4, 8), book)
+    return codes, (half(first) * (scale.to(tl.int32) - 32),), ()
+
+
+# | exponent of a power of two | nibbles as in IQ4_NL; the codebook holds doubled values |
+@triton.jit
+def mxfp4(row: tensor, group: tensor, book: tensor) -> Group:
+    block = row + group * 17
+    power = tl.maximum(load_byte(block) << 23, 0x00400000).to(tl.float32, bitcast=True)
+    return _look_up_nibbles(load_words(block + 1, 4, 1), book), (power * 0.5,), ()
+
+
+@triton.jit
+def _signed(magnitudes: "Words", signs: tensor) -> Words:
+    """Eight magnitudes, negated where their bit is set, plus 128."""
+    codes = ()
+    for i in tl.static_range(2):
+        negative = magnitudes[i] & (_spread(signs >> (4 * i)) * 255)
+        codes += ((magnitudes[i] | SIGNS) - 2 * negative,)
+    return codes
+
+
+@triton.jit
+def _with_parity(bits: tensor) -> tensor:
+    """Seven stored signs, and an eighth that makes the number of negatives even."""
+    seven = bits & 127
+    return seven | (((0x6996 >> ((seven ^ (seven >> 4)) & 15)) & 1) << 7)
+
+
+@triton.jit
+def _byte(word: tensor, INDEX: constexpr) -> tensor:
+    return (word >> (8 * INDEX)) & 255
+
+
+# | d | 8 x (4 grid indices | 4 x 7 signs, scale:4) |
+@triton.jit
+def iq2_xxs(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 66)
+    indices, rest = load_words(block + 2 + sub * 8, 2, 2)
+    codes = ()
+    for i in tl.static_range(4):
+        entry = load_words(book + _byte(indices, i) * 8, 2, 8)
+        codes += _signed(entry, _with_parity(rest >> (7 * i)))
+    return codes, (half(load_short(block)) * 0.25 * ((rest >> 28) + 0.5),), ()
+
+
+@triton.jit
+def _iq2_scales(block: tensor, both: tensor) -> Words:
+    d = half(load_short(block)) * 0.25
+    return d * ((both & 15) + 0.5), d * ((both >> 4) + 0.5)
+
+
+# | d | 32 x (grid index:9, signs:7) | 16 x scale:4 |
+@triton.jit
+def iq2_xs(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 74)
+    words = load_words(block + 2 + sub * 8, 2, 2)
+    codes = ()
+    for i in tl.static_range(4):
+        field = words[i // 2] >> (i % 2 * 16)
+        codes += _signed(load_words(book + (field & 511) * 8, 2, 8), _with_parity(field >> 9))
+    return codes, _iq2_scales(block, load_byte(block + 66 + sub)), ()
+
+
+# | d | 32 grid indices | 256 signs | 32 x two more index bits | 16 x scale:4 |
+@triton.jit
+def iq2_s(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 82)
+    low, signs = load_words(block + 2 + sub * 4, 1, 2), load_words(block + 34 + sub * 4, 1, 2)
+    high = load_byte(block + 66 + sub)
+    codes = ()
+    for i in tl.static_range(4):
+        index = _byte(low[0], i) | (((high >> (2 * i)) & 3) << 8)
+        codes += _signed(load_words(book + index * 8, 2, 8), signs[0] >> (8 * i))
+    return codes, _iq2_scales(block, load_byte(block + 74 + sub)), ()
+
+
+@triton.jit
+def _iq3_entries(book: tensor, low: "Words", ninth_bits: tensor, EIGHTH: constexpr) -> Words:
+    entries = ()
+    for i in tl.static_range(2 * EIGHTH, 2 * EIGHTH + 2):
+        index = _byte(low[i // 4], i % 4) | (((ninth_bits >> i) & 1) << 8)
+        entries += load_words(book + index * 4, 1, 4)
+    return entries
+
+
+# | d | 64 grid indices | 8 x (4 x 7 signs, scale:4) |
+@triton.jit
+def iq3_xxs(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 98)
+    low, rest = load_words(block + 2 + sub * 8, 2, 2), load_words(block + 66 + sub * 4, 1, 2)[0]
+    codes = ()
+    for i in tl.static_range(4):
+        entries = _iq3_entries(book, low, tl.zeros_like(rest), i)
+        codes += _signed(entries, _with_parity(rest >> (7 * i)))
+    return codes, (half(load_short(block)) * 0.5 * ((rest >> 28) + 0.5),), ()
+
+
+# | d | 64 grid indices | their ninth bits | 256 signs | 8 x scale:4 |
+@triton.jit
+def iq3_s(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 110)
+    low, signs = load_words(block + 2 + sub * 8, 2, 2), load_words(block + 74 + sub * 4, 1, 2)
+    high = load_byte(block + 66 + sub)
+    codes = ()
+    for i in tl.static_range(4):
+        codes += _signed(_iq3_entries(book, low, high, i), signs[0] >> (8 * i))
+    scale = (load_byte(block + 106 + (sub >> 1)) >> ((sub & 1) * 4)) & 15
+    return codes, (half(load_short(block)) * (2 * scale + 1),), ()
+
+
+@triton.jit
+def _shifted_ternary(book: tensor, low: tensor, high: tensor, downward: tensor) -> Words:
+    """A grid entry of -1, 0 and 1, moved up or down by an eighth; in eighths, plus 9."""
+    a, b = load_words(book + (low | ((high & 7) << 8)) * 8, 2, 8)
+    step = ((downward & 1) ^ 1) * (2 * ONES)
+    return (((a & PAIRS) + ONES) & PAIRS) * 8 + step, (((b & PAIRS) + ONES) & PAIRS) * 8 + step
+
+
+# | d | 32 grid indices | 8 x (4 x three more index bits, scale:3, direction:1) |
+@triton.jit
+def iq1_s(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 50)
+    low, rest = load_words(block + 2 + sub * 4, 1, 2)[0], load_short(block + 34 + sub * 2)
+    codes = ()
+    for i in tl.static_range(4):
+        codes += _shifted_ternary(book, _byte(low, i), rest >> (3 * i), rest >> 15)
+    return codes, (half(load_short(block)) * 0.125 * (2 * ((rest >> 12) & 7) + 1),), ()
+
+
+# | 32 grid indices | 32 x (three more index bits, direction:1) |
+# | 4 x (4 x scale:3, a nibble of d) |
+@triton.jit
+def iq1_m(row: tensor, group: tensor, book: tensor) -> Group:
+    block, sub = _locate(row, group, 56)
+    low, rest = load_words(block + sub * 4, 1, 4)[0], load_short(block + 32 + sub * 2)
+    codes = ()
+    for i in tl.static_range(4):
+        codes += _shifted_ternary(book, _byte(low, i), rest >> (4 * i), rest >> (4 * i + 3))
+    a, b = load_words(block + 48, 2, 8)
+    d = half(((a >> 12) & 15) | ((a >> 28) << 4) | ((b >> 4) & 0xF00) | ((b >> 28) << 12)) * 0.125
+    both = tl.where(sub < 4, a, b) >> ((sub & 2) * 8 + (sub & 1) * 6)
+    return codes, (d * (2 * (both & 7) + 1), d * (2 * ((both >> 3) & 7) + 1)), ()
+
+
+class Decoder(NamedTuple):
+    decode: Any
+    zero: int = 0
+
+
+DECODERS = {
+    "F32": Decoder(f32),
+    "F16": Decoder(f16),
+    "BF16": Decoder(bf16),
+    "Q4_0": Decoder(q4_0, 8),
+    "Q4_1": Decoder(q4_1),
+    "Q5_0": Decoder(q5_0, 16),
+    "Q5_1": Decoder(q5_1),
+    "Q8_0": Decoder(q8_0, 128),
+    "Q2_K": Decoder(q2_k),
+    "Q3_K": Decoder(q3_k, 4),
+    "Q4_K": Decoder(q4_k),
+    "Q5_K": Decoder(q5_k),
+    "Q6_K": Decoder(q6_k, 32),
+    "IQ4_NL": Decoder(iq4_nl, 128),
+    "IQ4_XS": Decoder(iq4_xs, 128),
+    "MXFP4": Decoder(mxfp4, 128),
+    "IQ2_XXS": Decoder(iq2_xxs, 128),
+    "IQ2_XS": Decoder(iq2_xs, 128),
+    "IQ2_S": Decoder(iq2_s, 128),
+    "IQ3_XXS": Decoder(iq3_xxs, 128),
+    "IQ3_S": Decoder(iq3_s, 128),
+    "IQ1_S": Decoder(iq1_s, 9),
+    "IQ1_M": Decoder(iq1_m, 9),
+}

@@ -1,0 +1,109 @@
+"""Kernels that turn fp32 rows into the operand of the next product.
+
+A thread decodes 32 weights that lie together, but memory is fastest when neighbouring threads
+touch neighbouring bytes. A sum does not mind its order, so operands are *woven* to suit both.
+`FORM` is one of:
+
+- `SHORTS`, for a single row: int16 `[4, groups, 8]`, scaled in groups of 32. Beside it each group
+  has four factors: its scale, and the sums of its first half, its second half and all of it.
+- `ROWS`, for cuBLAS: fp16 `[rows, runs, 4, 4 groups, 8]`. A run is 128 inputs, and the last one is
+  padded with zeros.
+- `OCTETS`, for tensor cores: the same with eight rows interleaved,
+  `[rows / 8, runs, 4, 8 rows, 4 groups, 8]`.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+RUN = constexpr(128)
+SHORTS, ROWS, OCTETS = constexpr(0), constexpr(1), constexpr(8)
+
+
+@triton.jit
+def _emit(
+    values: tensor, first: tensor, width: tensor, out: tensor, factors: tensor, FORM: constexpr
+) -> None:
+    """Store the columns from `first` of this program's row; those past `width` must be zero."""
+    GROUPS: constexpr = values.shape[0] // 32
+    values = values.reshape(GROUPS, 32)
+    group, at = first // 32 + tl.arange(0, GROUPS)[:, None], tl.arange(0, 32)[None, :]
+    if FORM == SHORTS:
+        scale = tl.max(tl.abs(values), 1, keep_dims=True) / 32767.0
+        rounded = tl.floor(values / tl.maximum(scale, 1e-30) + 0.5)
+        inside = group * 32 < width
+        shorts = rounded.to(tl.int16).to(tl.float16, bitcast=True)
+        tl.store(out + (at // 8 * (width // 32) + group) * 8 + at % 8, shorts, inside)
+        # A value that is not finite makes these sums NaN, and through them the product.
+        low = tl.sum(tl.where(at < 16, rounded, 0.0), 1, keep_dims=True) * scale
+        high = tl.sum(tl.where(at < 16, 0.0, rounded), 1, keep_dims=True) * scale
+        tl.store(factors + group * 4, scale + 0.0 * (low + high), inside)
+        tl.store(factors + group * 4 + 1, low, inside)
+        tl.store(factors + group * 4 + 2, high, inside)
+        tl.store(factors + group * 4 + 3, low + high, inside)
+    else:
+        row, runs = tl.program_id(0), tl.cdiv(width, RUN)
+        quarter = (row // FORM * runs + group // 4) * 4 + at // 8
+        woven = ((quarter * FORM + row % FORM) * 4 + group % 4) * 8 + at % 8
+        tl.store(out + woven, values.to(tl.float16), group < runs * 4)
+
+
+@triton.jit
+def plain(
+    x: tensor, stride: tensor, width: tensor,
+    out: tensor, factors: tensor, FORM: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    first = tl.program_id(1) * BLOCK
+    columns = first + tl.arange(0, BLOCK)
+    values = tl.load(x + tl.program_id(0) * stride + columns, columns < width, 0.0)
+    _emit(values, first, width, out, factors, FORM)
+
+
+@triton.jit
+def normed(
+    weight: tensor, epsilon: tensor, x: tensor, stride: tensor, width: tensor,
+    out: tensor, factors: tensor, FORM: constexpr, BLOCK: constexpr,
+    WHOLE: constexpr,
+) -> None:  # fmt: skip
+    """Every program sums the whole row, so that one row can be spread over many of them."""
+    row, every = x + tl.program_id(0) * stride, tl.arange(0, WHOLE)
+    first = tl.program_id(1) * BLOCK
+    columns = first + tl.arange(0, BLOCK)
+    inside = columns < width
+    values = tl.load(row + columns, inside, 0.0) * tl.load(weight + columns, inside, 0.0)
+    whole = tl.load(row + every, every < width, 0.0)
+    values *= tl.rsqrt(tl.sum(whole * whole) / width + epsilon)
+    _emit(values, first, width, out, factors, FORM)
+
+
+@triton.jit
+def gated(
+    x: tensor, stride: tensor, width: tensor,
+    out: tensor, factors: tensor, FORM: constexpr, BLOCK: constexpr,
+    GELU: constexpr,
+) -> None:  # fmt: skip
+    first = tl.program_id(1) * BLOCK
+    columns = first + tl.arange(0, BLOCK)
+    at = x + tl.program_id(0) * stride + columns
+    gate, up = tl.load(at, columns < width, 0.0), tl.load(at + width, columns < width, 0.0)
+    # (1 + tanh(z)) / 2 is sigmoid(2z), and 1.5957... is 2 * sqrt(2 / pi).
+    argument = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    _emit(gate * tl.sigmoid(argument) * up, first, width, out, factors, FORM)
+
+
+@triton.jit
+def merged(
+    parts: tensor, log_weights: tensor, width: tensor,
+    out: tensor, factors: tensor, FORM: constexpr, BLOCK: constexpr,
+    SPLITS: constexpr, HEAD: constexpr,
+) -> None:  # fmt: skip
+    """Join the attention results of the pieces into which the context was split."""
+    first = tl.program_id(1) * BLOCK
+    columns = first + tl.arange(0, BLOCK)[None, :]
+    part = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS)[:, None]
+    values = tl.load(parts + part * width + columns, columns < width, 0.0)
+    if SPLITS > 1:
+        logs = tl.load(log_weights + part * (width // HEAD) + columns // HEAD, columns < width, 0.0)
+        weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
+        values = tl.sum(values * weights, 0) / tl.sum(weights, 0)
+    _emit(values.reshape(BLOCK), first, width, out, factors, FORM)

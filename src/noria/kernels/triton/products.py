@@ -1,0 +1,199 @@
+"""The loops that every decoder shares: one row, many rows, expansion to fp16, and lookup.
+
+One launch multiplies by up to three matrices of one type, `a`, `b` and `c`, whose outputs lie
+side by side. Addresses are plain integers, so that a weight's home never causes a compile.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from noria.kernels.triton.operands import RUN
+from noria.kernels.triton.words import (
+    Words,
+    dot_bytes,
+    load_words,
+    pack_halves,
+    prefetch,
+    scale_bytes,
+    store_words,
+    tensor_core_step,
+)
+
+_UNSPECIALISED = ["a", "b", "c", "book", "a_rows", "b_rows", "c_rows", "row_bytes", "groups", "add"]
+
+
+@triton.jit
+def _choose(
+    tile: tensor, a: tensor, b: tensor, c: tensor, a_rows: tensor, b_rows: tensor, c_rows: tensor,
+    TILE: constexpr,
+) -> Words:  # fmt: skip
+    """A tile's matrix, its number of rows, the tile's first row, and the matrix's first column."""
+    b_tile = tl.cdiv(a_rows, TILE)
+    c_tile = b_tile + tl.cdiv(b_rows, TILE)
+    in_a, in_b = tile < b_tile, tile < c_tile
+    return (
+        tl.where(in_a, a, tl.where(in_b, b, c)),
+        tl.where(in_a, a_rows, tl.where(in_b, b_rows, c_rows)),
+        (tile - tl.where(in_a, 0, tl.where(in_b, b_tile, c_tile))) * TILE,
+        tl.where(in_a, 0, tl.where(in_b, a_rows, a_rows + b_rows)),
+    )
+
+
+@triton.jit
+def _write(at: tensor, values: tensor, inside: tensor, add: tensor) -> None:
+    tl.store(at, values + tl.load(at, inside.to(tl.int32) * add != 0, 0.0), inside)
+
+
+@triton.jit
+def _group_product(
+    codes: "Words", scales: "Words", mins: "Words", x: "Words", factor: "Words", ZERO: constexpr
+) -> tensor:
+    PARTS: constexpr = len(scales)
+    total = tl.zeros(codes[0].shape, tl.float32)
+    if PARTS == 0:
+        for i in tl.static_range(32):
+            total += codes[i] * (x[i // 2] >> (i % 2 * 16)).to(tl.int16).to(tl.float32)
+        total *= factor[0]
+    for part in tl.static_range(PARTS):
+        dot = tl.zeros(codes[0].shape, tl.int32)
+        for i in tl.static_range(part * 8 // PARTS, (part + 1) * 8 // PARTS):
+            dot = dot_bytes(codes[i], x[2 * i], x[2 * i + 1], dot)
+        x_sum = factor[3 if PARTS == 1 else 1 + part]
+        product = dot.to(tl.float32) * factor[0]
+        if ZERO:
+            product -= ZERO * x_sum
+        total += scales[part] * product
+        if len(mins):
+            total -= mins[part] * x_sum
+    return total
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def one_row(
+    a: tl.int64, b: tl.int64, c: tl.int64, a_rows: tensor, b_rows: tensor, c_rows: tensor,
+    book: tl.int64, row_bytes: tensor, groups: tensor, out: tensor, scale: tensor, add: tensor,
+    shorts: tensor, factors: tensor,
+    DECODE: constexpr, ZERO: constexpr, TILE: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    """Integer dot products: each lane takes one group of every row in the tile."""
+    matrix, count, first, column = _choose(tl.program_id(0), a, b, c, a_rows, b_rows, c_rows, TILE)
+    rows = first + tl.arange(0, TILE)
+    addresses = matrix + tl.minimum(rows, count - 1).to(tl.int64)[:, None] * row_bytes
+    total = tl.zeros((TILE, LANES), tl.float32)
+    for start in range(0, groups, LANES):
+        lane = start + tl.arange(0, LANES)[None, :]
+        group = tl.minimum(lane, groups - 1)
+        codes, scales, mins = DECODE(addresses, group, book)
+        x = ()
+        for quarter in tl.static_range(4):
+            x += load_words(shorts.to(tl.int64) + (quarter * groups + group) * 16, 4, 16)
+        words = load_words(factors.to(tl.int64) + group * 16, 4, 16)
+        factor = [word.to(tl.float32, bitcast=True) for word in words]
+        partial = _group_product(codes, scales, mins, x, factor, ZERO)
+        total += tl.where(lane < groups, partial, 0.0)
+    _write(out + column + rows, scale * tl.sum(total, 1), rows < count, add)
+
+
+@triton.jit
+def _halves(
+    address: tensor, group: tensor, book: tensor, DECODE: constexpr, ZERO: constexpr
+) -> Words:
+    """A group as 16 words of two fp16."""
+    codes, scales, mins = DECODE(address, group, book)
+    pairs = ()
+    if len(scales) == 0:
+        for i in tl.static_range(16):
+            pairs += (pack_halves(codes[2 * i], codes[2 * i + 1]),)
+    for part in tl.static_range(len(scales)):
+        offset = -mins[part] if len(mins) else tl.zeros_like(scales[part])
+        scale, offset = pack_halves(scales[part], scales[part]), pack_halves(offset, offset)
+        for i in tl.static_range(part * 8 // len(scales), (part + 1) * 8 // len(scales)):
+            pairs += scale_bytes(codes[i], ZERO, scale, offset)
+    return pairs
+
+
+@triton.jit(do_not_specialize=[*_UNSPECIALISED, "stride", "tokens"])
+def many_rows(
+    a: tl.int64, b: tl.int64, c: tl.int64, a_rows: tensor, b_rows: tensor, c_rows: tensor,
+    book: tl.int64, row_bytes: tensor, groups: tensor, out: tensor, scale: tensor, add: tensor,
+    octets: tensor, stride: tensor, tokens: tensor,
+    DECODE: constexpr, ZERO: constexpr,
+    STRIPS: constexpr, OCTETS: constexpr, SPLITS: constexpr, WARPS: constexpr, AHEAD: constexpr,
+) -> None:  # fmt: skip
+    """Decode in registers, straight into the tensor cores.
+
+    A warp multiplies `STRIPS` x 16 weight rows by `OCTETS` x 8 tokens. `WARPS` warps take
+    different rows, and `SPLITS` such sets take turns along the inputs, so `SPLITS` must divide the
+    number of runs. The axes are `[strip, octet, split, thread]`, of which Triton spreads the last
+    two over the threads.
+    """
+    TILE: constexpr = WARPS * STRIPS * 16
+    matrix, count, first, column = _choose(tl.program_id(1), a, b, c, a_rows, b_rows, c_rows, TILE)
+    thread = tl.arange(0, WARPS * 32)[None, None, None, :]
+    split = tl.arange(0, SPLITS)[None, None, :, None]
+    row = first + (thread // 32 * STRIPS + tl.arange(0, STRIPS)[:, None, None, None]) * 16
+    row += thread % 32 // 4
+    upper = matrix + tl.minimum(row, count - 1).to(tl.int64) * row_bytes
+    lower = matrix + tl.minimum(row + 8, count - 1).to(tl.int64) * row_bytes
+    octet = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS)[None, :, None, None]
+    runs = tl.cdiv(groups, 4)
+    lane_x = octets.to(tl.int64) + (octet * runs * (8 * RUN * 2) + thread % 32 * 16)
+    zero = tl.zeros((STRIPS, OCTETS, SPLITS, WARPS * 32), tl.float32)
+    totals = (zero, zero, zero, zero)
+    for start in range(0, runs, SPLITS):
+        # Past the end of a row its last group repeats, and meets the operand's zeros.
+        group = tl.minimum((start + split) * 4 + thread % 4, groups - 1)
+        if AHEAD:
+            next_group = tl.minimum(group + 4 * SPLITS * AHEAD, groups - 1)
+            ahead = (next_group * (row_bytes.to(tl.float32) / groups)).to(tl.int32)
+            prefetch(upper + ahead)
+            prefetch(lower + ahead)
+        above = _halves(upper, group, book, DECODE, ZERO)
+        below = _halves(lower, group, book, DECODE, ZERO)
+        for quarter in tl.static_range(4):
+            x = load_words(lane_x + (start + split) * (8 * RUN * 2) + quarter * 512, 4, 16)
+            for i in tl.static_range(4 * quarter, 4 * quarter + 4, 2):
+                totals = tensor_core_step(
+                    above[i : i + 2], below[i : i + 2], x[i % 4 : i % 4 + 2], totals
+                )
+    for i in tl.static_range(4):
+        token, output = octet * 8 + thread % 4 * 2 + i % 2, row + i // 2 * 8
+        at, inside = out + token * stride + column + output, (token < tokens) & (output < count)
+        _write(at, scale * tl.sum(totals[i], 2, keep_dims=True), inside, add)
+
+
+@triton.jit(do_not_specialize=["matrix", "book", "row_bytes", "groups", "count", "first", "runs"])
+def expand(
+    matrix: tl.int64, book: tl.int64, row_bytes: tensor, groups: tensor,
+    count: tensor, first: tensor, runs: tensor, out: tensor,
+    DECODE: constexpr, ZERO: constexpr, TILE: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    """Write `runs` runs of `count` rows, from run `first`, as woven fp16 for cuBLAS."""
+    lane = tl.minimum(tl.program_id(0) * LANES + tl.arange(0, LANES)[None, :], runs * 4 - 1)
+    row = tl.minimum(tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], count - 1).to(tl.int64)
+    group = tl.minimum(first * 4 + lane, groups - 1)
+    pairs = _halves(matrix + row * row_bytes, group, book, DECODE, ZERO)
+    at = out.to(tl.int64) + (row * runs + lane // 4) * (RUN * 2) + lane % 4 * 16
+    for quarter in tl.static_range(4):
+        store_words(at + quarter * 64, pairs[4 * quarter : 4 * quarter + 4])
+
+
+@triton.jit(do_not_specialize=["matrix", "book", "row_bytes", "groups", "ids"])
+def lookup(
+    matrix: tl.int64, book: tl.int64, row_bytes: tensor, groups: tensor, ids: tensor, scale: tensor,
+    out: tensor, stride: tensor, DECODE: constexpr, ZERO: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    lane = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    address = matrix + tl.load(ids + row).to(tl.int64) * row_bytes
+    codes, scales, mins = DECODE(address, tl.minimum(lane, groups - 1), book)
+    for i in tl.static_range(32):
+        if len(scales):
+            value = ((codes[i // 4] >> (i % 4 * 8)) & 255).to(tl.float32) - ZERO
+            value *= scales[i * len(scales) // 32]
+        else:
+            value = codes[i]
+        if len(mins):
+            value -= mins[i * len(mins) // 32]
+        tl.store(out + row * stride + lane * 32 + i, scale * value, lane < groups)

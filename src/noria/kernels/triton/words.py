@@ -1,0 +1,222 @@
+"""Single machine instructions on 32-bit words, each with a plain twin for Triton's interpreter.
+
+The product kernels give every thread whole groups of weights, and hold a group as a tuple of
+words. Loading through these helpers keeps Triton from spreading a group over several threads.
+"""
+
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+INTERPRETED = constexpr(bool(triton.knobs.runtime.interpret))
+Words: TypeAlias = "tuple[tensor, ...]"  # Triton takes an unquoted alias for a foreign function.
+
+
+@triton.jit
+def _load_vector(address: tensor, COUNT: constexpr) -> Words:
+    if INTERPRETED:
+        pointer = address.to(tl.pointer_type(tl.uint32))
+        words = ()
+        for i in tl.static_range(COUNT):
+            words += (tl.load(pointer + i),)
+    elif COUNT == 4:
+        words = tl.inline_asm_elementwise(
+            "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];",
+            "=r,=r,=r,=r,l", [address], (tl.uint32, tl.uint32, tl.uint32, tl.uint32), True, 1,
+        )  # fmt: skip
+    elif COUNT == 2:
+        words = tl.inline_asm_elementwise(
+            "ld.global.nc.v2.b32 {$0, $1}, [$2];",
+            "=r,=r,l", [address], (tl.uint32, tl.uint32), True, 1,
+        )  # fmt: skip
+    else:
+        words = (
+            tl.inline_asm_elementwise(
+                "ld.global.nc.b32 $0, [$1];", "=r,l", [address], tl.uint32, True, 1
+            ),
+        )
+    return words
+
+
+@triton.jit
+def _load_aligned(address: tensor, COUNT: constexpr, STEP: constexpr) -> Words:
+    words = ()
+    for i in tl.static_range(0, COUNT, STEP):
+        words += _load_vector(address + 4 * i, STEP)
+    return words
+
+
+@triton.jit
+def _funnel(low: tensor, high: tensor, bits: tensor) -> tensor:
+    if INTERPRETED:
+        return (((high.to(tl.uint64) << 32) | low) >> (bits & 31)).to(tl.uint32)
+    else:
+        return tl.inline_asm_elementwise(
+            "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, bits], tl.uint32, True, 1
+        )
+
+
+@triton.jit
+def load_words(address: tensor, COUNT: constexpr, ALIGNMENT: constexpr) -> Words:
+    """`COUNT` words from a multiple of `ALIGNMENT`, by the widest loads that this allows."""
+    if ALIGNMENT >= 4:
+        words = _load_aligned(address, COUNT, min(ALIGNMENT // 4, COUNT))
+    else:
+        bits = address.to(tl.uint32) * 8
+        if COUNT >= 4:
+            wide = _load_aligned(address & -8, COUNT + 2, 2)
+            cover = ()
+            for i in tl.static_range(COUNT + 1):
+                cover += (tl.where((bits & 32) != 0, wide[i + 1], wide[i]),)
+        else:
+            cover = _load_aligned(address & -4, COUNT + 1, 1)
+        words = ()
+        for i in tl.static_range(COUNT):
+            words += (_funnel(cover[i], cover[i + 1], bits),)
+    return words
+
+
+@triton.jit
+def load_byte(address: tensor) -> tensor:
+    if INTERPRETED:
+        return tl.load(address.to(tl.pointer_type(tl.uint8))).to(tl.uint32)
+    else:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.u8 $0, [$1];", "=r,l", [address], tl.uint32, True, 1
+        )
+
+
+@triton.jit
+def load_short(address: tensor) -> tensor:
+    if INTERPRETED:
+        return tl.load(address.to(tl.pointer_type(tl.uint16))).to(tl.uint32)
+    else:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.u16 $0, [$1];", "=r,l", [address], tl.uint32, True, 1
+        )
+
+
+@triton.jit
+def store_words(address: tensor, words: "Words") -> None:
+    """Four words to a multiple of 16."""
+    if INTERPRETED:
+        for i in tl.static_range(4):
+            tl.store(address.to(tl.pointer_type(tl.uint32)) + i, words[i])
+    else:
+        tl.inline_asm_elementwise(
+            "st.global.v4.b32 [$1], {$2, $3, $4, $5};",
+            "=r,l,r,r,r,r", [address, words[0], words[1], words[2], words[3]], tl.int32, False, 1,
+        )  # fmt: skip
+
+
+@triton.jit
+def prefetch(address: tensor) -> None:
+    """Start the line at `address` on its way into L2."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
+
+
+@triton.jit
+def half(word: tensor) -> tensor:
+    """The fp16 in the low 16 bits."""
+    return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def pick_bytes(low: tensor, high: tensor, selector: tensor) -> tensor:
+    """Byte `i` of the result is the byte of `high:low` that nibble `i` of `selector` names."""
+    if INTERPRETED:
+        both = (high.to(tl.uint64) << 32) | low
+        picked = tl.zeros_like(low)
+        for i in tl.static_range(4):
+            picked |= ((both >> (((selector >> (4 * i)) & 7) * 8)) & 255).to(tl.uint32) << (8 * i)
+        return picked
+    else:
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, True, 1
+        )
+
+
+@triton.jit
+def dot_bytes(codes: tensor, first: tensor, second: tensor, total: tensor) -> tensor:
+    """`total` plus four unsigned bytes times the four int16 in `first` and `second`."""
+    if INTERPRETED:
+        factors = (first, first >> 16, second, second >> 16)
+        for i in tl.static_range(4):
+            total += ((codes >> (8 * i)) & 255).to(tl.int32) * factors[i].to(tl.int16).to(tl.int32)
+        return total
+    else:
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 t; dp2a.lo.s32.u32 t, $2, $1, $4; dp2a.hi.s32.u32 $0, $3, $1, t; }",
+            "=r,r,r,r,r", [codes, first, second, total], tl.int32, True, 1,
+        )  # fmt: skip
+
+
+@triton.jit
+def pack_halves(low: tensor, high: tensor) -> tensor:
+    """Two fp32 as two fp16 in one word."""
+    if INTERPRETED:
+        low_bits = low.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
+        return low_bits | (high.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) << 16)
+    else:
+        return tl.inline_asm_elementwise(
+            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [low, high], tl.uint32, True, 1
+        )
+
+
+@triton.jit
+def scale_bytes(codes: tensor, ZERO: constexpr, scale: tensor, offset: tensor) -> Words:
+    """`(code - ZERO) * scale + offset` for four bytes, as two words of two fp16.
+
+    `scale` and `offset` hold one fp16 twice.
+    """
+    if INTERPRETED:
+        values = ()
+        for i in tl.static_range(4):
+            code = ((codes >> (8 * i)) & 255).to(tl.float32)
+            values += ((code - ZERO) * half(scale) + half(offset),)
+        return pack_halves(values[0], values[1]), pack_halves(values[2], values[3])
+    else:
+        # The fp16 with the bits 0x64nn is 1024 + nn, so no conversion instruction is needed.
+        bias = tl.full(codes.shape, (0x6400 + ZERO) * 0x10001, tl.uint32)
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 a, b;
+            prmt.b32 a, $2, 0x64646464, 0x4140; prmt.b32 b, $2, 0x64646464, 0x4342;
+            sub.f16x2 a, a, $3; sub.f16x2 b, b, $3;
+            fma.rn.f16x2 $0, a, $4, $5; fma.rn.f16x2 $1, b, $4, $5; }""",
+            "=r,=r,r,r,r,r", [codes, bias, scale, offset], (tl.uint32, tl.uint32), True, 1,
+        )  # fmt: skip
+
+
+@triton.jit
+def _quad_products(a: tensor, b: tensor) -> tensor:
+    """`[..., 8, 8]`: the sum over the lanes of quad `i` of `a`, and of quad `j` of `b`."""
+    left = a.reshape(a.shape[0], 1, a.shape[2], a.shape[3] // 32, 8, 1, 4)
+    right = b.reshape(1, b.shape[1], b.shape[2], b.shape[3] // 32, 1, 8, 4)
+    return tl.sum(half(left) * half(right) + half(left >> 16) * half(right >> 16), 6)
+
+
+@triton.jit
+def tensor_core_step(upper: "Words", lower: "Words", x: "Words", totals: "Words") -> Words:
+    """One 16 x 8 x 16 product in every warp, with lanes along the last of four axes.
+
+    Each lane of quad `q` brings two words of fp16 from weight row `q` (`upper`), weight row
+    `q + 8` (`lower`) and token `q` (`x`). Lane `l` of that quad keeps the totals of those two rows
+    for tokens `2 * l` and `2 * l + 1`.
+    """
+    if INTERPRETED:
+        sums = ()
+        for rows in (upper, lower):
+            square = _quad_products(rows[0], x[0]) + _quad_products(rows[1], x[1])
+            sums += tl.split(square.reshape(*totals[0].shape, 2))
+        return [totals[i] + sums[i] for i in range(4)]
+    else:
+        return tl.inline_asm_elementwise(
+            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
+            "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
+            (upper[0], lower[0], upper[1], lower[1]) + x + totals,  # noqa: RUF005
+            (tl.float32, tl.float32, tl.float32, tl.float32), False, 1,
+        )  # fmt: skip

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import synthetic
+import torch
+from hypothesis import settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def quantised(tmp_path_factory):
+    """A small random Q4_K_M model of five layers."""
+    shape = synthetic.Shape(5, 256, 512, 4, 2, tied=False, vocabulary=768)
+    return synthetic.write(tmp_path_factory.mktemp("quantised") / "small.gguf", shape)

@@ -1,0 +1,206 @@
+"""The contract of `Backend`, against the `gguf` package and float64 arithmetic."""
+
+import pytest
+import torch
+from support.blocks import random_matrix
+
+from noria.formats.tensor_types import TYPES
+from noria.kernels.interface import PAGE_TOKENS, Attention, Limits, Matrix, Rows
+
+LIMITS = Limits(rows=160, inputs=1024, heads=6, head_width=96, keys=256)
+
+
+class Rig:
+    def __init__(self, name):
+        on_gpu = name == "triton" and torch.cuda.is_available()
+        self.device = torch.device("cuda" if on_gpu else "cpu")
+        if name == "cpu":
+            from noria.kernels.cpu.backend import CpuBackend
+
+            self.backend, self.tolerance = CpuBackend(LIMITS, threads=2), 1.5e-2
+        else:
+            from noria.kernels.triton.backend import TritonBackend
+            from noria.kernels.triton.tiles import Card
+
+            card = Card(multiprocessors=8, shared_bytes=101_376, fused_rows=40)
+            self.backend, self.tolerance = TritonBackend(LIMITS, self.device, card), 2e-3
+
+    def poisoned(self, rows, columns):
+        """A strided view, so that a write beside it would be seen too."""
+        return torch.full((rows, columns + 32), torch.nan, device=self.device)[:, :columns]
+
+    def read(self, operand, rows, width):
+        """An operand's values, through a product with the identity."""
+        identity = torch.eye(width + 1, width, device=self.device).view(torch.uint8).ravel()
+        out = self.poisoned(rows, width)
+        self.backend.multiply(operand, [Matrix(identity, TYPES["F32"], width, width)], out)
+        return out
+
+
+@pytest.fixture(scope="module", params=["cpu", "triton"])
+def rig(request):
+    rig = Rig(request.param)
+    yield rig
+    rig.backend.close()
+
+
+def randn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_near(actual, expected, tolerance):
+    """Row by row, so that one wrong row cannot hide among many."""
+    errors = (actual.cpu().double() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() < tolerance
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_lookup_decodes_as_the_gguf_package_does(rig, type_name):
+    table, values = random_matrix(type_name, 9, 768, device=rig.device)
+    ids, out = torch.tensor([8, 1, 2], dtype=torch.int32), rig.poisoned(3, 768)
+    rig.backend.lookup(table, ids.to(rig.device), 2.0, out)
+    torch.testing.assert_close(out.cpu().double(), 2 * values[ids], rtol=1e-6, atol=5e-7)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 41])
+@pytest.mark.parametrize("type_name", TYPES)
+def test_product_of_every_type(rig, type_name, rows):
+    inputs = 256 if TYPES[type_name].block_weights == 256 else 160
+    matrix, values = random_matrix(type_name, 15, inputs, device=rig.device)
+    x, out = randn(rows, inputs), rig.poisoned(rows, 15)
+    rig.backend.multiply(rig.backend.operand(x.to(rig.device)), [matrix], out)
+    assert_near(out, x.double() @ values.T, 1.5 * rig.tolerance)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 12, 37, 70])
+def test_mixed_matrices_are_scaled_and_added_side_by_side(rig, rows):
+    shapes = [("Q4_K", 37), ("Q4_K", 18), ("Q6_K", 5)]
+    pairs = [random_matrix(*shape, 512, seed, rig.device) for seed, shape in enumerate(shapes)]
+    x, before = randn(rows, 512), randn(rows, 64, seed=1)
+    out = before.clone().to(rig.device)
+    operand = rig.backend.operand(x.to(rig.device))
+    rig.backend.multiply(operand, [m for m, _ in pairs], out[:, :60], scale=0.5, add=True)
+    product = x.double() @ torch.cat([values for _, values in pairs]).T
+    assert_near(out[:, :60], before[:, :60] + 0.5 * product, rig.tolerance)
+    assert torch.equal(out[:, 60:].cpu(), before[:, 60:])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("type_name", ["F16", "Q8_0"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_value_that_is_not_finite_spoils_its_own_row(rig, type_name, bad, rows):
+    matrix, _ = random_matrix(type_name, 4, 64, device=rig.device)
+    x, out = randn(rows, 64), rig.poisoned(rows, 4)
+    x[0, 40] = bad
+    rig.backend.multiply(rig.backend.operand(x.to(rig.device)), [matrix], out)
+    assert not out[0].isfinite().any()
+    assert out[1:].isfinite().all()
+
+
+def rms_norm(x, weight):
+    return torch.nn.functional.rms_norm(x.double(), weight.shape, weight.double(), 0.1)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 66])
+def test_normed(rig, rows):
+    x, weight = randn(rows, 96), randn(96, seed=1)
+    operand = rig.backend.normed(x.to(rig.device), weight.to(rig.device), 0.1)
+    assert_near(rig.read(operand, rows, 96), rms_norm(x, weight), 1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_gated(rig, activation, rows):
+    x = 2 * randn(rows, 128)
+    gate, up = x.double().chunk(2, dim=1)
+    functional = torch.nn.functional
+    gate = (
+        functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+    )
+    assert_near(
+        rig.read(rig.backend.gated(x.to(rig.device), activation), rows, 64), gate * up, 1e-3
+    )
+
+
+def test_norm_and_add_in_place(rig):
+    x, weight, bias, other = randn(3, 100), randn(24, seed=1), randn(72, seed=2), randn(3, 72)
+    out = x.clone().to(rig.device)
+    rig.backend.norm(out[:, :72], weight.to(rig.device), 0.1)
+    rig.backend.add(out[:, :72], bias.to(rig.device))
+    rig.backend.add(out[:, :72], other.to(rig.device), 0.25)
+    normed = rms_norm(x[:, :72].view(3, 3, 24), weight).view(3, 72)
+    assert_near(out, torch.cat([normed + bias + 0.25 * other, x[:, 72:]], dim=1), 1e-6)
+
+
+def rotate(x, position, layer):
+    angles = position * layer.frequencies.cpu().double()
+    pairs, x = len(angles), x.double().clone()
+    left = torch.arange(pairs) * (2 if layer.adjacent else 1)
+    right = left + (1 if layer.adjacent else pairs)
+    turned = torch.complex(x[..., left], x[..., right]) * layer.magnitude * torch.exp(1j * angles)
+    x[..., left], x[..., right] = turned.real, turned.imag
+    return x
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head", "pairs", "adjacent", "window", "segments"),
+    [
+        # A segment is (tokens already cached, chain rows, parents of the tree rows).
+        (4, 2, 32, 16, True, 0, [(150, 1, [])]),
+        (6, 2, 16, 8, False, 0, [(60, 50, [])]),
+        (2, 2, 48, 12, False, 0, [(70, 0, [-1, 0, 0, 1, 2, 2]), (0, 3, [-1, -1, 1])]),
+        (2, 1, 32, 0, False, 3, [(130, 0, [-1, 0, 0, 2, 3, 4, 1]), (5, 4, [])]),
+    ],
+)
+def test_attention(rig, heads, kv_heads, head, pairs, adjacent, window, segments):
+    tables = torch.randperm(12, generator=torch.Generator().manual_seed(0)).view(2, 6).int()
+    cache = torch.full((12, 3, 2, kv_heads, PAGE_TOKENS, head), torch.nan).half()
+    count = sum(chain + len(parents) for _, chain, parents in segments)
+    qkv, ancestry = randn(count, heads + 2 * kv_heads, head), torch.zeros(count, 8).byte()
+    frequencies = (0.6 ** torch.arange(pairs)).to(rig.device)
+    layer = Attention(cache, heads, 0.3, window, frequencies, adjacent, 1.1)
+    described, positions, owners, expected = [], [], [], []
+    for owner, (cached, chain, parents) in enumerate(segments):
+        stored = list(randn(cached, 2, kv_heads, head, seed=owner + 1).half().double())
+        for index, entry in enumerate(stored):
+            cache[tables[owner, index // PAGE_TOKENS], 1, :, :, index % PAGE_TOKENS] = entry
+        trunk = cached + chain
+        described.append((len(owners), chain + len(parents), cached, trunk))
+        paths = [list(range(index + 1)) for index in range(cached, trunk)]
+        for node, parent in enumerate(parents):
+            above = paths[chain + parent] if parent >= 0 else list(range(trunk))
+            paths.append([*above, trunk + node])
+        for path in paths:
+            row, position = len(owners), len(path) - 1
+            q, k, v = qkv[row].split([heads, kv_heads, kv_heads])
+            stored.append(torch.stack([rotate(k, position, layer), v]))
+            seen = torch.stack([stored[index] for index in path[-window:]], dim=2)
+            keys, values = seen.repeat_interleave(heads // kv_heads, dim=1)
+            scores = 0.3 * keys @ rotate(q, position, layer)[:, :, None]
+            expected.append((scores.softmax(1) * values).sum(1).ravel())
+            for depth, index in enumerate(path[trunk:]):
+                ancestry[row, index - trunk] = depth + 1
+            positions.append(position)
+            owners.append(owner)
+    numbers = [torch.tensor(each, dtype=torch.int32) for each in (positions, owners, described)]
+    on_device = [each.to(rig.device) for each in (*numbers, tables, ancestry)]
+    rows = Rows(*on_device, longest=max(segment[1] for segment in described))
+    layer = layer._replace(cache=cache.to(rig.device)[:, 1])
+    operand = rig.backend.attended(qkv.view(count, -1).to(rig.device), rows, layer)
+    assert_near(rig.read(operand, count, heads * head), torch.stack(expected), 3e-3)
+
+
+def test_captured_work_runs_on_new_data(rig):
+    matrix, values = random_matrix("Q8_0", 8, 64, device=rig.device)
+    x, out = randn(2, 64).to(rig.device), torch.zeros(2, 8, device=rig.device)
+
+    def work():
+        rig.backend.multiply(rig.backend.operand(x), [matrix], out, add=True)
+
+    work()
+    out.zero_()
+    replay = rig.backend.capture(work)
+    x.copy_(randn(2, 64, seed=5))
+    replay()
+    assert_near(out, x.cpu().double() @ values.T, 2 * rig.tolerance)

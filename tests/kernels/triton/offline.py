@@ -1,0 +1,78 @@
+"""Compile every kernel for an RTX 3090, with no GPU, and print facts about each as JSON.
+
+A process either interprets kernels or compiles them, so this runs in one of its own.
+"""
+
+import json
+import re
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from noria.base.progress import silent
+from noria.formats.tensor_types import TYPES
+from noria.kernels.interface import PAGE_TOKENS, Attention, Limits, Matrix, Rows
+from noria.kernels.triton.backend import TritonBackend
+from noria.kernels.triton.compiling import compile_all
+from noria.kernels.triton.tiles import Card
+
+
+class AbsentCard:
+    def get_current_target(self):
+        return GPUTarget("cuda", 86, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def work(backend):
+    x, numbers = torch.empty(1024, 57344), torch.empty(1024, 4, dtype=torch.int32)
+
+    def multiply(kind, rows, outputs, inputs):
+        operand = backend.operand(x[:rows, :inputs])
+        backend.multiply(operand, [Matrix(x, kind, outputs, inputs)], x[:rows, :outputs])
+
+    for kind in TYPES.values():
+        backend.lookup(Matrix(x, kind, 16, 8192), numbers[0], 1.0, x[:4])
+        for rows in (1, 8, 1024):
+            multiply(kind, rows, 1024, 8192)
+    for rows in (16, 32, 256):
+        for outputs, inputs in ((57344, 8192), (8192, 28672), (2048, 2048), (576, 576)):
+            multiply(TYPES["Q4_K"], rows, outputs, inputs)
+    backend.norm(x[:4, :256], x[0, :128], 1e-5)
+    backend.add(x[:4, :256], x[0, :256])
+    for rows in (1, 32, 1024):
+        backend.normed(x[:rows, :16384], x[0], 1e-5)
+        backend.gated(x[:rows], "silu" if rows == 1 else "gelu_tanh")
+        few = numbers[:1]
+        described = Rows(few, few, few, few, few.view(torch.uint8), longest=rows)
+        for head, window in ((128, 0), (256, 1024)):
+            cache = torch.empty(2, 2, 8, PAGE_TOKENS, head, dtype=torch.float16)
+            layer = Attention(cache, 64, 0.1, window, x[0, : head // 2], True, 1.0)
+            backend.attended(x[:rows], described, layer)
+
+
+def tensor_core_layouts(ir):
+    """The layouts of the tensors on which `mma` instructions run."""
+    lines = ir.splitlines()
+    names = {
+        name for line in lines if "mma.sync" in line for name in re.findall(r"#\w+(?=>)", line)
+    }
+    return [line.split(" = ", 1)[1] for line in lines if line.split(" ")[0] in names]
+
+
+def main():
+    triton.runtime.driver.set_active(AbsentCard())
+    limits = Limits(rows=1024, inputs=28672, heads=64, head_width=256, keys=4096)
+    backend = TritonBackend(limits, torch.device("cpu"), Card.of(82, 101_376))
+    for kernel in compile_all(backend.rehearse(lambda: work(backend)), 2, silent):
+        facts = {"name": kernel.name, "shared": kernel.metadata.shared}
+        print(json.dumps(facts | {"layouts": tensor_core_layouts(kernel.asm["ttgir"])}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import triton
+from conftest import HAS_GPU
+
+from noria.formats.tensor_types import TYPES
+from noria.kernels.triton import attention, elementwise, operands, products
+
+
+@pytest.mark.skipif(HAS_GPU, reason="slow, and no different with a GPU")
+def test_every_kernel_compiles_for_an_rtx_3090():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("offline.py")
+    output = subprocess.check_output([sys.executable, script], env=environment, text=True)
+    kernels = [json.loads(line) for line in output.splitlines()]
+
+    counts = Counter(kernel["name"] for kernel in kernels)
+    assert set(counts) == {
+        name
+        for module in (attention, elementwise, operands, products)
+        for name, value in vars(module).items()
+        if isinstance(value, triton.KernelInterface)
+        and value.fn.__module__ == module.__name__
+        and not name.startswith("_")
+    }
+    assert all(counts[name] >= len(TYPES) for name in ("lookup", "one_row", "many_rows", "expand"))
+    assert max(kernel["shared"] for kernel in kernels) <= 101_376
+    # The `mma` instructions are right only if a warp's lanes lie along the last axis.
+    for kernel in (each for each in kernels if each["name"] == "many_rows"):
+        (layout,) = kernel["layouts"]
+        assert "sizePerThread = [1, 1, 1, 1], threadsPerWarp = [1, 1, 1, 32]" in layout
