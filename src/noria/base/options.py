@@ -1,0 +1,127 @@
+"""Every option, declared once for the command line and for Python."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from noria.base.errors import NoriaError
+from noria.base.units import parse_size
+
+MAX_DRAFT_NODES = 1024
+
+
+def option(
+    default: Any,
+    kind: type,
+    help: str,
+    *flags: str,
+    within: tuple[float, float] | None = None,
+    metavar: str | None = None,
+) -> Any:
+    """`kind` is what the command line parses, and `flags` come beside `--the-field-name`."""
+    facts = {"kind": kind, "help": help, "flags": flags, "within": within, "metavar": metavar}
+    return field(default=default, metadata=facts)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value, kind, within = (
+                getattr(self, each.name),
+                *map(each.metadata.get, ("kind", "within")),
+            )
+            if kind is list and isinstance(value, str | os.PathLike):
+                object.__setattr__(self, each.name, (value,))
+            elif within and not (value is None and each.default is None):
+                is_number = isinstance(value, int if kind is int else int | float)
+                if not is_number or not within[0] <= value <= within[1] or value == math.inf:
+                    noun = "a whole number" if kind is int else "a number"
+                    bound = "or more" if within[1] == math.inf else f"to {within[1]}"
+                    raise NoriaError(
+                        f"{flag_of(each.name)} must be {noun}, {within[0]} {bound}, not {value!r}."
+                    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Options):
+    vram: str | int | None = option(
+        None, str, "The most VRAM to use, such as 20G. Default: what is free.", metavar="SIZE"
+    )
+    ram: str | int | None = option(
+        None, str, "The most RAM to use, such as 512MiB. Default: what is free.", metavar="SIZE"
+    )
+    device: str = option("auto", str, "auto, cpu, cuda or cuda:N.")
+    threads: int | None = option(None, int, "CPU threads. Default: one a core.", within=(1, 1024))
+    n_gpu_layers: int | None = option(
+        None, int, "Keep at most this many layers' worth of weights resident.", "-ngl",
+        within=(0, math.inf),
+    )  # fmt: skip
+    ctx_size: int | None = option(
+        None, int, "Tokens in prompt and answer together. Default: up to 8192.", "-c",
+        within=(2, math.inf),
+    )  # fmt: skip
+    draft: str | os.PathLike[str] = option(
+        "auto", str, "What drafts tokens: auto, none, ngram, or a smaller MODEL."
+    )
+    draft_nodes: int | None = option(
+        None, int, "Drafted tokens in each pass. Default: by measurement.",
+        within=(1, MAX_DRAFT_NODES),
+    )  # fmt: skip
+    lora: Sequence[str | os.PathLike[str]] = option(
+        (), list, "An adapter: a PEFT folder or a GGUF. May be repeated.", metavar="PATH[:SCALE]"
+    )
+    tokenizer_rule: str | None = option(
+        None, str, "The splitting rule, for a GGUF that names none that is known.", metavar="RULE"
+    )
+
+    @property
+    def vram_bytes(self) -> int | None:
+        return None if self.vram is None else parse_size(self.vram)
+
+    @property
+    def ram_bytes(self) -> int | None:
+        return None if self.ram is None else parse_size(self.ram)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Options):
+    max_tokens: int | None = option(
+        None, int, "The most tokens in the answer. Default, or -1: until it ends.", "-n",
+        within=(-1, math.inf),
+    )  # fmt: skip
+    temp: float = option(0.8, float, "Temperature; 0 is greedy.", within=(0, 1000))
+    top_k: int = option(40, int, "Keep the k likeliest tokens; 0 keeps all.", within=(0, math.inf))
+    top_p: float = option(
+        0.95, float, "Keep the likeliest tokens up to this total probability.", within=(0, 1)
+    )
+    min_p: float = option(
+        0.05, float, "Drop tokens less likely than this share of the likeliest.", within=(0, 1)
+    )
+    repeat_penalty: float = option(
+        1.0, float, "Penalty on the last 64 tokens; 1 is none.", within=(0.01, 100)
+    )
+    seed: int | None = option(
+        None, int, "One seed gives one text. Default, or -1: random.", within=(-1, 2**64 - 1)
+    )
+    stop: Sequence[str] = option((), list, "End the answer before this text. May be repeated.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompting(Options):
+    system: str | None = option(None, str, "A system message.")
+    raw: bool = option(False, bool, "Continue the prompt as it is, with no chat template.")
+    special: bool = option(False, bool, "With --raw, read control tokens' spellings as tokens.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.raw and self.system is not None:
+            raise NoriaError("--system needs the chat template, so it cannot go with --raw.")
+        if self.special and not self.raw:
+            raise NoriaError("--special needs --raw: inside a message, text always stays text.")

@@ -1,0 +1,86 @@
+"""The paged cache of keys and values.
+
+A pass writes a sequence's rows after its kept ones, a tree's side branches included. `keep` then
+moves the chosen rows together, and the rest are forgotten.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from noria.formats.config import Config
+from noria.kernels.interface import PAGE_TOKENS
+
+
+@dataclass(eq=False)
+class CachedSequence:
+    pages: list[int] = field(default_factory=list)
+    length: int = 0
+
+
+class Cache:
+    def __init__(self, config: Config, pages: int, device: torch.device) -> None:
+        shape = (pages, len(config.layers), 2, config.kv_heads, PAGE_TOKENS, config.head_width)
+        self._memory = torch.empty(shape, dtype=torch.float16, device=device)
+        self._users = [0] * pages
+        self._free = list(reversed(range(pages)))
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def layer(self, index: int) -> Tensor:
+        return self._memory[:, index]
+
+    def fork(self, sequence: CachedSequence) -> CachedSequence:
+        """A sequence with the same past. The two share pages until one of them writes."""
+        pages = sequence.pages[: math.ceil(sequence.length / PAGE_TOKENS)]
+        for page in pages:
+            self._users[page] += 1
+        return CachedSequence(pages, sequence.length)
+
+    def reserve(self, sequence: CachedSequence, rows: int) -> None:
+        """Give the sequence pages of its own for `rows` more rows."""
+        partial = sequence.length // PAGE_TOKENS
+        if partial < len(sequence.pages) and self._users[shared := sequence.pages[partial]] > 1:
+            sequence.pages[partial] = self._take()
+            self._memory[sequence.pages[partial]] = self._memory[shared]
+            self._users[shared] -= 1
+        while len(sequence.pages) * PAGE_TOKENS < sequence.length + rows:
+            sequence.pages.append(self._take())
+
+    def keep(self, sequence: CachedSequence, rows: Sequence[int]) -> None:
+        """Extend the sequence by these rows of its last pass, which must form a path."""
+        moves = [
+            (*self._place(sequence, row), *self._place(sequence, kept))
+            for kept, row in enumerate(rows)
+            if row != kept
+        ]
+        if moves:
+            indices = torch.tensor(moves).to(self._memory.device)
+            from_pages, from_slots, to_pages, to_slots = indices.T
+            moved = self._memory[from_pages, :, :, :, from_slots]
+            self._memory[to_pages, :, :, :, to_slots] = moved
+        self.trim(sequence, sequence.length + len(rows))
+
+    def trim(self, sequence: CachedSequence, length: int) -> None:
+        """Forget everything from `length` on. Zero releases the sequence."""
+        sequence.length = length
+        while len(sequence.pages) > math.ceil(length / PAGE_TOKENS):
+            page = sequence.pages.pop()
+            self._users[page] -= 1
+            if not self._users[page]:
+                self._free.append(page)
+
+    def _place(self, sequence: CachedSequence, row: int) -> tuple[int, int]:
+        page, slot = divmod(sequence.length + row, PAGE_TOKENS)
+        return sequence.pages[page], slot
+
+    def _take(self) -> int:
+        assert self._free, "the pass needs more cache than was planned"
+        page = self._free.pop()
+        self._users[page] = 1
+        return page

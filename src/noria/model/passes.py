@@ -1,0 +1,122 @@
+"""A pass as plain data, and its translation into the tensors that kernels read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from noria.kernels.interface import Rows
+from noria.model.cache import CachedSequence
+from noria.planning.capacity import Capacity, Workspace
+
+MAX_DEPTH = 255
+
+
+@dataclass(frozen=True)
+class Segment:
+    """New rows of one sequence: a chain, and then a tree."""
+
+    sequence: CachedSequence
+    tokens: Sequence[int]
+    parents: Sequence[int] = ()
+    """For each of the last tokens, an earlier one among them; -1 hangs it on the chain's end."""
+
+    @property
+    def chain_length(self) -> int:
+        return len(self.tokens) - len(self.parents)
+
+
+class Chunk(NamedTuple):
+    """As many rows of a pass as the workspace holds."""
+
+    first_row: int
+    tokens: list[int]
+    ids: Tensor
+    rows: Rows
+
+
+def ancestry(parents: Sequence[int], span: int) -> NDArray[np.uint8]:
+    """For each node and each of its ancestors, itself included: that one's depth, from 1."""
+    table = np.zeros((len(parents), span), np.uint8)
+    depths: list[int] = []
+    for node, parent in enumerate(parents):
+        assert parent < node
+        depths.append(depths[parent] + 1 if parent >= 0 else 1)
+        if parent >= 0:
+            table[node] = table[parent]
+        table[node, node] = depths[node]
+    return table
+
+
+def _cut(segments: Sequence[Segment], most: int) -> Iterator[list[tuple[int, int, int]]]:
+    """For each chunk, its pieces as (segment, first row in the segment, row count)."""
+    pieces: list[tuple[int, int, int]] = []
+    room = most
+    for number, segment in enumerate(segments):
+        done = 0
+        while count := min(len(segment.tokens) - done, room):
+            pieces.append((number, done, count))
+            done, room = done + count, room - count
+            if not room:
+                yield pieces
+                pieces, room = [], most
+    if pieces:
+        yield pieces
+
+
+class Describer:
+    """Passes of the same shape get tensors at the same addresses, as captured graphs need."""
+
+    def __init__(self, capacity: Capacity, sizes: Workspace, device: torch.device) -> None:
+        self._capacity = capacity
+        self._numbers = torch.zeros(sizes.description, dtype=torch.int32, device=device)
+        self._ancestry = torch.empty(4 * sizes.ancestry, dtype=torch.uint8, device=device).view(
+            capacity.pass_rows, -1
+        )
+
+    def describe(self, segments: Sequence[Segment]) -> list[Chunk]:
+        positions = self._write_trees(segments)
+        chunks, fields, first_row, used = [], [], 0, 0
+        for pieces in _cut(segments, self._capacity.chunk_rows):
+            tokens: list[int] = []
+            owners, described = [], []
+            tables = np.zeros((len(pieces), self._capacity.pages), np.int32)
+            for owner, (number, first, count) in enumerate(pieces):
+                segment, start = segments[number], segments[number].sequence.length
+                described += [len(tokens), count, start + first, start + segment.chain_length]
+                tokens += segment.tokens[first : first + count]
+                owners += [owner] * count
+                tables[owner, : len(segment.sequence.pages)] = segment.sequence.pages
+            these = slice(first_row, first_row + len(tokens))
+            fields += [tokens, positions[these], owners, described, tables.ravel()]
+            sizes = [len(field) for field in fields[-5:]]
+            ids, *per_row, per_segment, paging = self._numbers[used : used + sum(sizes)].split(
+                sizes
+            )
+            rows = Rows(
+                per_row[0], per_row[1], per_segment.view(-1, 4), paging.view(len(pieces), -1),
+                self._ancestry[these], longest=max(count for *_, count in pieces),
+            )  # fmt: skip
+            chunks.append(Chunk(first_row, tokens, ids, rows))
+            first_row, used = these.stop, used + sum(sizes)
+        numbers = torch.from_numpy(np.concatenate(fields, dtype=np.int32))
+        self._numbers[:used].copy_(numbers, non_blocking=True)
+        return chunks
+
+    def _write_trees(self, segments: Sequence[Segment]) -> list[int]:
+        """Upload each tree's ancestry, and return the position of every row."""
+        positions: list[int] = []
+        for segment in segments:
+            trunk = segment.sequence.length + segment.chain_length
+            positions += range(segment.sequence.length, trunk)
+            if segment.parents:
+                table = ancestry(segment.parents, self._ancestry.shape[1])
+                rows = self._ancestry[len(positions) : len(positions) + len(table)]
+                rows.copy_(torch.from_numpy(table), non_blocking=True)
+                positions += [trunk + depth - 1 for depth in table.diagonal().tolist()]
+        assert max(positions) < self._capacity.context
+        return positions

@@ -1,0 +1,1 @@
+"""Probe the machine, and decide where every byte lives."""

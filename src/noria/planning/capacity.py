@@ -1,0 +1,82 @@
+"""The largest pass that a loaded model takes, and the buffers that follow from it."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from noria.formats.checkpoint import Checkpoint
+from noria.formats.config import Config
+from noria.kernels.interface import PAGE_TOKENS, Limits
+
+LOGIT_ROWS = 32
+"""The head takes this many rows at a time."""
+DRAFT_LEVELS = 32
+"""A draft model grows a tree in at most this many passes."""
+
+
+def draft_width(nodes: int) -> int:
+    """The rows in each of those passes, for a tree of `nodes`: a power of two near an eighth."""
+    return min(1 << ((nodes - 1) // 8).bit_length(), LOGIT_ROWS)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context: int
+    """Positions in one sequence."""
+    cache_tokens: int
+    """Rows in the cache, over all sequences, trees included."""
+    pass_rows: int
+    chunk_rows: int
+    tree_rows: int = 0
+    sequences: int = 1
+    adapter_rank: int = 0
+
+    @property
+    def pages(self) -> int:
+        return math.ceil(self.cache_tokens / PAGE_TOKENS)
+
+
+class Workspace(NamedTuple):
+    """Sizes in four-byte numbers."""
+
+    residual: int
+    wide: int
+    """Queries, keys and values; or gate and up; or embedding rows on their way in."""
+    branch: int
+    """A layer's output, where it is normed before it joins the residual stream."""
+    low_rank: int
+    logits: int
+    description: int
+    ancestry: int
+
+
+def workspace(checkpoint: Checkpoint, capacity: Capacity) -> Workspace:
+    config, rows = checkpoint.config, capacity.chunk_rows
+    qkv_width = (config.heads + 2 * config.kv_heads) * config.head_width
+    has_post_norms = any(".post_" in name for name in checkpoint.tensors)
+    segments = math.ceil(capacity.pass_rows / rows) + capacity.sequences
+    return Workspace(
+        residual=capacity.pass_rows * config.width,
+        wide=rows * max(qkv_width, 2 * config.hidden_width, config.width + 32),
+        branch=rows * config.width if has_post_norms else 0,
+        low_rank=rows * 3 * capacity.adapter_rank,
+        logits=LOGIT_ROWS * config.vocabulary_size,
+        description=3 * capacity.pass_rows + segments * (4 + capacity.pages),
+        ancestry=capacity.pass_rows * (capacity.tree_rows // 4 + 1),
+    )
+
+
+def cache_bytes(config: Config, tokens: int) -> int:
+    per_token = len(config.layers) * 2 * config.kv_heads * config.head_width * 2
+    return math.ceil(tokens / PAGE_TOKENS) * PAGE_TOKENS * per_token
+
+
+def limits(config: Config, capacity: Capacity) -> Limits:
+    widths = (config.width, config.hidden_width, config.heads * config.head_width)
+    return Limits(
+        rows=capacity.chunk_rows,
+        inputs=max(*widths, capacity.adapter_rank),
+        heads=config.heads,
+        head_width=config.head_width,
+        keys=capacity.pages * PAGE_TOKENS,
+    )

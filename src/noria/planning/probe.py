@@ -1,0 +1,98 @@
+"""Measure this machine's rates, in about a second."""
+
+import math
+import mmap
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from noria.base.units import MIB
+from noria.kernels.devices import Device, Gpu
+from noria.planning.layout import ALIGNMENT
+from noria.planning.rates import Rates
+
+
+def _best_seconds(work: Callable[[], object], device: Device, repeats: int = 4) -> float:
+    best = math.inf
+    for _ in range(repeats):
+        device.synchronize()
+        start = time.perf_counter()
+        work()
+        device.synchronize()
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def disk_rate(path: Path, seconds: float = 0.4, readers: int = 8) -> float:
+    """Large reads from several threads, past the page cache."""
+    piece, size = 4 * MIB, path.stat().st_size
+    deadline = time.perf_counter() + seconds
+
+    def read(reader: int, flags: int) -> int:
+        descriptor, done = os.open(path, os.O_RDONLY | flags), 0
+        try:
+            with mmap.mmap(-1, piece, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as buffer:
+                while not done or time.perf_counter() < deadline:
+                    offset = (size * reader // readers + done) % size // ALIGNMENT * ALIGNMENT
+                    if not flags:
+                        os.posix_fadvise(descriptor, offset, piece, os.POSIX_FADV_DONTNEED)
+                    done += os.preadv(descriptor, [buffer], offset)
+        finally:
+            os.close(descriptor)
+        return done
+
+    def measure(flags: int) -> float:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(readers) as pool:
+            done = sum(pool.map(read, range(readers), [flags] * readers))
+        return done / (time.perf_counter() - start)
+
+    try:
+        return measure(os.O_DIRECT)
+    except OSError:
+        return measure(0)
+
+
+def ram_rate(device: Device) -> float:
+    parts = torch.ones(device.threads, 32 * MIB // device.threads, dtype=torch.int64).numpy()
+    with ThreadPoolExecutor(device.threads) as pool:
+        return parts.nbytes / _best_seconds(
+            lambda: list(pool.map(lambda p: p.max(), parts)), device
+        )
+
+
+def link_rate(device: Gpu, size: int = 128 * MIB) -> float:
+    host = torch.ones(size, dtype=torch.uint8, pin_memory=True)
+    target = torch.empty_like(host, device=device.name)
+    return size / _best_seconds(lambda: target.copy_(host, non_blocking=True), device, 8)
+
+
+def vram_rate(device: Gpu, size: int = 256 * MIB) -> float:
+    """Bytes read plus bytes written by a copy."""
+    source, target = torch.randint(255, (2, size), dtype=torch.uint8, device=device.name)
+    return 16 * size / _best_seconds(lambda: [target.copy_(source) for _ in range(8)], device)
+
+
+def flops(device: Device) -> float:
+    side, kind = (4096, torch.float16) if isinstance(device, Gpu) else (768, torch.float32)
+    a, b = torch.randn(2, side, side, dtype=kind, device=device.name)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(device.threads)
+    try:
+        return 8 * side**3 / _best_seconds(lambda: [a @ b for _ in range(4)], device)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def measure_rates(device: Device, path: Path, disk_seconds: float = 0.4) -> Rates:
+    disk, ram = disk_rate(path, disk_seconds), ram_rate(device)
+    if not isinstance(device, Gpu):
+        return Rates(disk, ram, ram, flops(device))
+    with device.current():
+        rates = Rates(disk, ram, vram_rate(device), flops(device), link_rate(device))
+    device.release_memory()
+    return rates

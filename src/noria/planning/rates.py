@@ -1,0 +1,49 @@
+"""How fast a machine moves and multiplies: measured here, or taken from a known card."""
+
+from dataclasses import dataclass
+
+from noria.base.errors import NoriaError
+from noria.base.units import GIB
+
+
+@dataclass(frozen=True)
+class Rates:
+    """In bytes a second, except `flops`. Without a GPU there is no link, and memory is RAM."""
+
+    disk: float
+    ram: float
+    memory: float
+    flops: float
+    link: float | None = None
+
+
+@dataclass(frozen=True)
+class KnownCard:
+    vram: int
+    rates: Rates
+
+
+def _card(gib: int, memory: float, flops: float, link: float) -> KnownCard:
+    return KnownCard(gib * GIB, Rates(3.5e9, 50e9, memory, flops, link))
+
+
+# The makers' figures for memory and for fp16 with fp32 sums, and what an x16 link gives in
+# practice; beside them a PCIe 3 NVMe drive and two channels of RAM.
+CARDS = {
+    "rtx3060": _card(12, 360e9, 25e12, 25e9),
+    "rtx3090": _card(24, 936e9, 71e12, 25e9),
+    "rtx4090": _card(24, 1008e9, 165e12, 25e9),
+    "rtx5090": _card(32, 1792e9, 209e12, 50e9),
+}
+TYPICAL_GPU = CARDS["rtx3090"].rates
+TYPICAL_CPU = Rates(disk=2.5e9, ram=40e9, memory=40e9, flops=400e9)
+
+
+def known_card(name: str) -> KnownCard:
+    card = CARDS.get(name.lower().replace(" ", "").replace("-", ""))
+    if not card:
+        raise NoriaError(
+            f"{name!r} is not one of {', '.join(CARDS)}. Name the nearest, and correct it with "
+            "--vram, --link-rate, --vram-rate and --tflops."
+        )
+    return card

@@ -1,0 +1,1 @@
+"""Weights in the order of their use, wherever they live."""

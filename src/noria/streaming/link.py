@@ -1,0 +1,90 @@
+"""The way from RAM to the GPU: a queue of copies that runs beside the queue of arithmetic."""
+
+import ctypes
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from noria.kernels.devices import Device, Gpu
+
+
+class Event(Protocol):
+    def synchronize(self) -> None:
+        """Block this thread until the queue has reached the event."""
+
+
+class Link(Protocol):
+    def allocate(self, size: int) -> Tensor: ...
+
+    def pin(self, host: Tensor) -> bool:
+        """Let copies read whole pages of RAM directly, until `close`. False if refused."""
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Queue a copy from RAM."""
+
+    def copied(self) -> Event:
+        """Mark the copies queued so far."""
+
+    def computed(self) -> Event:
+        """Mark the arithmetic queued so far."""
+
+    def copy_after(self, event: Event) -> None: ...
+
+    def compute_after(self, event: Event) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class CudaLink:
+    def __init__(self, device: Gpu) -> None:
+        self._device = torch.device(device.name)
+        # torch hands out streams from a small pool for each priority; graph capture uses the other.
+        self._copies = torch.cuda.Stream(self._device, priority=-1)
+        self._pinned: list[Tensor] = []
+        # The driver, unlike the runtime, leaves no last error behind for torch to trip over.
+        self._driver = ctypes.CDLL("libcuda.so.1")
+
+    def allocate(self, size: int) -> Tensor:
+        memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+        # torch may recycle memory that queued arithmetic is still using.
+        self.copy_after(self.computed())
+        return memory
+
+    def pin(self, host: Tensor) -> bool:
+        address, size = ctypes.c_void_p(host.data_ptr()), ctypes.c_size_t(len(host))
+        with torch.cuda.stream(self._copies):
+            self._copies.query()  # Makes the context current on this thread.
+            if self._driver.cuMemHostRegister_v2(address, size, 0):
+                return False
+        self._pinned.append(host)
+        return True
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        with torch.cuda.stream(self._copies):
+            target.copy_(source, non_blocking=True)
+
+    def copied(self) -> Event:
+        event = torch.cuda.Event(blocking=True)
+        event.record(self._copies)
+        return event
+
+    def computed(self) -> Event:
+        return torch.cuda.current_stream(self._device).record_event()  # type: ignore[no-any-return]
+
+    def copy_after(self, event: Event) -> None:
+        self._copies.wait_event(event)  # type: ignore[arg-type]
+
+    def compute_after(self, event: Event) -> None:
+        torch.cuda.current_stream(self._device).wait_event(event)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        with torch.cuda.stream(self._copies):
+            self._copies.synchronize()
+            while self._pinned:
+                self._driver.cuMemHostUnregister(ctypes.c_void_p(self._pinned.pop().data_ptr()))
+
+
+def open_link(device: Device) -> Link | None:
+    """None where the arithmetic happens in RAM."""
+    return CudaLink(device) if isinstance(device, Gpu) else None

@@ -1,0 +1,137 @@
+"""Checked reads from model files, past the page cache where the file system allows."""
+
+import errno
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from noria.base.errors import NoriaError, warn
+from noria.base.units import MIB, round_up
+from noria.formats.checkpoint import Extent, TensorInfo
+from noria.planning.layout import ALIGNMENT
+
+READ_BYTES = 4 * MIB
+READ_THREADS = 12
+
+
+class _File(NamedTuple):
+    buffered: int
+    direct: int | None
+    version: tuple[int, int]
+
+
+def _version(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def pieces(extent: Extent, most: int) -> Iterator[Extent]:
+    """Cut at aligned offsets, so that each piece can be read into `most` aligned bytes."""
+    end = extent.offset + extent.size
+    for start in range(extent.offset - extent.offset % ALIGNMENT, end, most):
+        first = max(start, extent.offset)
+        yield Extent(extent.path, first, min(start + most, end) - first)
+
+
+def within(window: Tensor, extent: Extent, size: int) -> Tensor:
+    """Where `Reader.read_around` leaves `size` bytes from the start of `extent`."""
+    lead = extent.offset % ALIGNMENT
+    return window[lead : lead + size]
+
+
+class Reader:
+    """Any number of threads may read at once."""
+
+    def __init__(self, tensors: Iterable[TensorInfo]) -> None:
+        self._files: dict[Path, _File] = {}
+        self._is_direct = True
+        try:
+            for path in {extent.path for info in tensors for extent in info.extents}:
+                self._open(path)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, extent: Extent, target: Tensor) -> None:
+        """Fill exactly `target`, through the page cache. For small reads."""
+        self._fill(self._files[extent.path].buffered, extent, target)
+
+    def read_around(self, extent: Extent, window: Tensor) -> None:
+        """Read the aligned blocks that hold `extent` into the aligned `window`."""
+        file, lead = self._files[extent.path], extent.offset % ALIGNMENT
+        blocks = Extent(extent.path, extent.offset - lead, lead + extent.size)
+        if file.direct is not None and self._is_direct:
+            try:
+                return self._fill(file.direct, blocks, window[: round_up(blocks.size, ALIGNMENT)])
+            except _RefusedError:
+                self._give_up_direct_reads(extent.path)
+        self._fill(file.buffered, blocks, window[: blocks.size])
+        # Left in the page cache, these bytes would only push out something useful.
+        os.posix_fadvise(file.buffered, blocks.offset, blocks.size, os.POSIX_FADV_DONTNEED)
+        return None
+
+    def jobs(self, info: TensorInfo, window: Tensor) -> Iterator[Callable[[], None]]:
+        """Independent reads that bring a whole tensor to its place `within` a window."""
+        first = info.extents[0]
+        if len(info.extents) == 1:
+            for number, piece in enumerate(pieces(first, READ_BYTES)):
+                yield partial(self.read_around, piece, window[number * READ_BYTES :])
+            return
+        # The second file's bytes land unaligned.
+        targets = within(window, first, info.size).split([each.size for each in info.extents])
+        for extent, target in zip(info.extents, targets, strict=True):
+            yield partial(self.read, extent, target)
+
+    def close(self) -> None:
+        while self._files:
+            _, file = self._files.popitem()
+            os.close(file.buffered)
+            if file.direct is not None:
+                os.close(file.direct)
+
+    def _open(self, path: Path) -> None:
+        try:
+            buffered = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise NoriaError(f"cannot open {path}: {error.strerror}.") from error
+        try:
+            direct = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        except OSError:
+            direct = None
+        self._files[path] = _File(buffered, direct, _version(buffered))
+        os.posix_fadvise(buffered, 0, 0, os.POSIX_FADV_RANDOM)
+        if direct is None:
+            self._give_up_direct_reads(path)
+
+    def _give_up_direct_reads(self, path: Path) -> None:
+        if self._is_direct:
+            self._is_direct = False
+            warn(
+                f"the file system of {path} refuses direct reads, so slower buffered ones are used."
+            )
+
+    def _fill(self, descriptor: int, extent: Extent, target: Tensor) -> None:
+        file, buffer, done = self._files[extent.path], target.numpy().data, 0
+        try:
+            while done < extent.size:
+                count = os.preadv(descriptor, [buffer[done:]], extent.offset + done)
+                done += count
+                if not count or _version(descriptor) != file.version:
+                    raise NoriaError(
+                        f"{extent.path} was changed or cut short while in use. Load it again."
+                    )
+        except OSError as error:
+            if error.errno == errno.EINVAL and descriptor == file.direct:
+                raise _RefusedError from error
+            raise NoriaError(
+                f"reading {extent.path} failed at byte {extent.offset + done:,}: "
+                f"{error.strerror}. Check the drive, and try again."
+            ) from error
+
+
+class _RefusedError(Exception):
+    """Some file systems open a file for direct reads, and then refuse them."""
