@@ -1,0 +1,3 @@
+from noria.cli.main import main
+
+main()

@@ -1,0 +1,102 @@
+"""The public Python surface."""
+
+import os
+from collections.abc import Generator
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, Self
+
+from noria.base.errors import NoriaError
+from noria.base.options import LoadOptions, Prompting, Sampling
+from noria.base.platform import require_linux
+from noria.base.progress import silent
+from noria.engine.results import Completion
+
+if TYPE_CHECKING:
+    from noria.engine.engine import Engine
+    from noria.engine.sources import Source
+
+
+class Stream:
+    """The pieces of an answer's text, as they come. `Model.stream` makes one."""
+
+    def __init__(self, pieces: Generator[str, None, Completion]) -> None:
+        self._pieces = pieces
+        self.completion: Completion | None = None
+        """The whole answer, once the last piece has been read."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.completion = self.completion or end.value
+            raise StopIteration from None
+
+    def close(self) -> None:
+        """Abandon the rest of the answer."""
+        self._pieces.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Model:
+    """A loaded model. `load` makes one, and `close` or a `with` block gives its memory back."""
+
+    def __init__(self, source: "Source", engine: "Engine") -> None:
+        self._source = source
+        self._engine: Engine | None = engine
+
+    def generate(self, prompt: str, **options: Any) -> Completion:
+        """Answer a prompt. The options are those of `noria run`, such as `max_tokens` and `temp`."""
+        stream = self.stream(prompt, **options)
+        for _ in stream:
+            pass
+        assert stream.completion
+        return stream.completion
+
+    def stream(self, prompt: str, **options: Any) -> Stream:
+        """As `generate`, piece by piece."""
+        from noria.engine.answer import Answer
+
+        if not self._engine:
+            raise NoriaError("the model is closed. Load it again.")
+        how = Prompting(
+            **{f.name: options.pop(f.name) for f in fields(Prompting) if f.name in options}
+        )
+        settings, context = Sampling(**options), self._engine.plan.capacity.context
+        answer = Answer(self._source.encode(prompt, how), settings, self._source.tokenizer, context)
+        return Stream(self._engine.stream(answer))
+
+    def close(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load(model: str | os.PathLike[str], **options: Any) -> Model:
+    """Load a GGUF file, a safetensors folder, `owner/repo[:QUANT]` or `ollama:name[:tag]`.
+
+    The options are those of the command line, such as `vram="20G"`, `ctx_size` and `draft`.
+    """
+    require_linux()
+    from noria.engine.engine import Engine
+    from noria.engine.setup import Planner
+    from noria.engine.sources import Source
+
+    settings = LoadOptions(**options)
+    source = Source(model, settings.tokenizer_rule)
+    _ = source.tokenizer  # A fault in it should show before minutes of loading, not after.
+    plan = Planner.here(source, settings).plan()
+    return Model(source, Engine(plan, settings.draft_nodes, silent))

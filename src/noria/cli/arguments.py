@@ -1,0 +1,106 @@
+"""Arguments that several commands share, and the flags of the option classes."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import typer
+
+from noria.base.errors import NoriaError
+from noria.base.options import Options, flag_of, option
+from noria.base.units import MIB, format_size
+
+MOST_TEXT = 64 * MIB
+_MODEL_HELP = "A GGUF file, a safetensors folder, owner/repo[:QUANT] or ollama:name[:tag]."
+
+Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Options):
+    prompt: str | None = option(None, str, "The text itself.", "-p")
+    file: Path | None = option(None, Path, "A file that holds the text. Default: stdin.", "-f")
+
+    def read(self) -> str:
+        from noria.text.files import decode_text
+
+        if self.prompt is not None:
+            if self.file:
+                raise NoriaError("give the text with -p or with -f, not both.")
+            return self.prompt
+        is_stdin = self.file is None or str(self.file) == "-"
+        if self.file is None and (not sys.stdin or sys.stdin.isatty()):
+            raise NoriaError("there is no text. Give -p TEXT or -f FILE, or pipe it in.")
+        name = "stdin" if is_stdin else str(self.file)
+        try:
+            with sys.stdin.buffer if is_stdin else Path(name).open("rb") as source:
+                data = source.read(MOST_TEXT + 1)
+        except OSError as error:
+            raise NoriaError(f"cannot read {name}: {error.strerror}.") from error
+        if len(data) > MOST_TEXT:
+            raise NoriaError(f"{name} has more than {format_size(MOST_TEXT)} of text. Split it.")
+        if not data and self.file is None:
+            raise NoriaError("stdin is empty. Give -p TEXT or -f FILE, or pipe the text in.")
+        return decode_text(data, name)
+
+
+def _parameter(name: str, kind: Any, declaration: Any, default: Any) -> inspect.Parameter:
+    annotation = Annotated[kind, declaration]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def _flags(group: type[Options]) -> list[inspect.Parameter]:
+    parameters = []
+    for each in fields(group):
+        facts, is_list = each.metadata, each.metadata["kind"] is list
+        declaration = typer.Option(
+            flag_of(each.name), *facts["flags"], help=facts["help"], metavar=facts["metavar"]
+        )
+        kind = list[str] if is_list else facts["kind"]
+        parameters.append(_parameter(each.name, kind, declaration, [] if is_list else each.default))
+    return parameters
+
+
+def _model_flags() -> list[inspect.Parameter]:
+    argument = typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)
+    flag = typer.Option("--model", "-m", metavar="MODEL", help="MODEL, as an option.")
+    return [_parameter("model", str, argument, None), _parameter("model_flag", str, flag, None)]
+
+
+def _is_group(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Options)
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command one flag for each field of its `Options` parameters, and MODEL both ways."""
+    declared = inspect.signature(command).parameters
+    groups = {
+        name: each.annotation for name, each in declared.items() if _is_group(each.annotation)
+    }
+
+    @functools.wraps(command)
+    def collect(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{each.name: given.pop(each.name) for each in fields(group)})
+        if "model" in declared:
+            names = [name for name in (given["model"], given.pop("model_flag")) if name is not None]
+            if len(names) != 1:
+                raise NoriaError(f"name one model. {_MODEL_HELP}")
+            given["model"] = names[0]
+        command(**given)
+
+    parameters = []
+    for name, each in declared.items():
+        own = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY)]
+        parameters += (
+            _flags(groups[name]) if name in groups else _model_flags() if name == "model" else own
+        )
+    collect.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    collect.__annotations__ = {each.name: each.annotation for each in parameters}
+    return collect

@@ -1,0 +1,90 @@
+"""`noria bench`."""
+
+import math
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from noria.base.errors import NoriaError
+from noria.base.options import LoadOptions, Options, option
+from noria.cli.arguments import Json
+from noria.cli.console import Bars, print_json, printable
+
+if TYPE_CHECKING:
+    from noria.engine.bench import Timing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial(Options):
+    rows: str | None = option(
+        None, str, "Row counts to time. Default: 1,16,32,256 on a GPU, 1,4,16 on a CPU."
+    )
+    prompt_tokens: int | None = option(
+        None, int, "The prompt to time; 0 for none. Default: 2048 on a GPU, 128 on a CPU.",
+        within=(0, math.inf),
+    )  # fmt: skip
+    depth: int = option(0, int, "Tokens in the cache before each pass.", within=(0, math.inf))
+    passes: int = option(10, int, "Passes in each mean.", within=(1, 100_000))
+
+    def row_counts(self, default: str) -> list[int]:
+        counts = (self.rows or default).split(",")
+        if not all(count.strip().isdecimal() and int(count) for count in counts):
+            raise NoriaError(f"--rows takes positive numbers such as 1,16,256, not {self.rows!r}.")
+        return list(map(int, counts))
+
+
+def bench(model: str, trial: Trial, options: LoadOptions, as_json: Json = False) -> None:
+    """Measure passes and a prompt, beside this machine's limits."""
+    from noria.cli import plan_view
+    from noria.engine.bench import time_passes
+    from noria.engine.engine import Engine
+    from noria.engine.setup import Planner
+    from noria.engine.sources import Source
+    from noria.kernels.devices import Gpu
+    from noria.planning.probe import measure_rates
+
+    bars = Bars()
+    source = Source(model, options.tokenizer_rule, bars)
+    planner = Planner.here(source, options)
+    rows, prompt = ("1,16,32,256", 2048) if isinstance(planner.device, Gpu) else ("1,4,16", 128)
+    row_counts = trial.row_counts(rows)
+    most = options.ctx_size or source.checkpoint.config.trained_context
+    prompt = min(prompt, most) if trial.prompt_tokens is None else trial.prompt_tokens
+    needed = max(trial.depth + max(row_counts), prompt)
+    if needed > most:
+        raise NoriaError(f"these passes need {needed:,} tokens of context, and there are {most:,}.")
+    plan = planner.demanding(least_context=needed).plan(bars)
+    rates = measure_rates(plan.device, source.file, disk_seconds=1.5)
+    with closing(Engine(plan, options.draft_nodes, bars)) as engine:
+        passes, reading = time_passes(
+            engine.model, rates, row_counts, prompt, trial.depth, trial.passes, bars
+        )
+    if as_json:
+        measured = {"passes": list(map(_facts, passes)), "prompt": reading and _facts(reading)}
+        print_json(plan_view.facts(plan) | {"rates": asdict(rates)} | measured)
+        return
+    lines = [plan_view.picture(plan, planner.budget), ""]
+    lines += [f"rates (measured): {plan_view.describe_rates(rates)}", ""]
+    lines.append(f"{'':<18}{'ms':>10}{'tokens/s':>11}{'limit, ms':>11}   share of the limit")
+    lines += [_line("pass of", timing) for timing in passes]
+    lines += [_line("prompt of", reading)] if reading else []
+    print(printable("\n".join(lines)))
+
+
+def _facts(timing: "Timing") -> dict[str, Any]:
+    return {
+        "rows": timing.rows,
+        "seconds": timing.seconds,
+        "tokens_per_s": timing.rows / timing.seconds,
+        "limit": timing.limit,
+        "limit_s": timing.limit_seconds,
+        "share": timing.limit_seconds / timing.seconds,
+    }
+
+
+def _line(label: str, timing: "Timing") -> str:
+    rows, seconds, limit, limit_seconds = timing
+    return (
+        f"{f'{label} {rows:,}':<18}{seconds * 1e3:10.2f}{rows / seconds:11.2f}"
+        f"{limit_seconds * 1e3:11.2f}   {limit_seconds / seconds:.0%} of {limit}"
+    )

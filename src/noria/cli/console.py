@@ -1,0 +1,64 @@
+"""What goes to the terminal. Results go to stdout, and everything about them to stderr."""
+
+import json
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+
+from noria.base.progress import Advance, Unit
+from noria.base.units import format_size
+
+
+def plain_console(*, stderr: bool) -> Console:
+    """Names and messages hold other people's text, so nothing in them is read as markup."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def note(text: str, style: str = "dim") -> None:
+    plain_console(stderr=True).print(printable(text), style=style)
+
+
+def printable(text: str) -> str:
+    """Without control characters, which could command a terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" or c > "\x9f" else "\ufffd" for c in text)
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    print(json.dumps(result, allow_nan=False), flush=True)
+
+
+class Bars:
+    """A `Progress` that draws on a terminal. Jobs may overlap."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._display = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TaskProgressColumn(),
+            bars.TextColumn("{task.fields[size]}"),
+            bars.TimeRemainingColumn(),
+            console=plain_console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty(),
+        )
+
+    @contextmanager
+    def __call__(self, label: str, total: int, unit: Unit) -> Iterator[Advance]:
+        size = f"of {format_size(total)}" if unit == "bytes" else ""
+        with self._lock:
+            task = self._display.add_task(printable(label), total=total, size=size)
+            self._display.start()
+        try:
+            yield lambda amount: self._display.advance(task, amount)
+        finally:
+            with self._lock:
+                self._display.remove_task(task)
+                if not self._display.tasks and not self._display.disable:
+                    self._display.stop()

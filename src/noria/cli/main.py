@@ -1,0 +1,66 @@
+"""The command's entry: its subcommands, and how errors, warnings and Ctrl-C end up."""
+
+import os
+import sys
+import warnings
+from importlib import metadata
+from typing import Annotated, Any
+
+import typer
+
+from noria.base.errors import NoriaError, NoriaWarning
+from noria.base.platform import require_linux
+from noria.cli.arguments import with_options
+from noria.cli.bench import bench
+from noria.cli.console import note
+from noria.cli.models import models
+from noria.cli.perplexity import perplexity
+from noria.cli.plan import plan
+from noria.cli.run import run, tokenize
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"noria {metadata.version('noria')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run language models far larger than the GPU."""
+    require_linux()
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for command in (run, plan, bench, tokenize, models, perplexity):
+        app.command()(with_options(command))
+    return app
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *details: Any) -> None:
+    kind = "warning" if issubclass(category, NoriaWarning) else category.__name__
+    note(f"{kind}: {message}", "yellow")
+
+
+def main() -> None:
+    # torch's own threads would spin beside the CPU back end's, on work too small to share.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    warnings.showwarning = _show_warning  # type: ignore[assignment]
+    try:
+        build_app()(prog_name="noria")
+    except NoriaError as error:
+        note(f"error: {error}", "red")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)

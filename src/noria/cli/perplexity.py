@@ -1,0 +1,63 @@
+"""`noria perplexity`."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from noria.base.options import LoadOptions
+from noria.cli.arguments import Json, Text
+from noria.cli.console import Bars, note, print_json
+
+DEFAULT_WINDOW = 512
+
+
+def perplexity(
+    model: str,
+    text: Text,
+    options: LoadOptions,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Also compare with this model, run without adapters."),
+    ] = None,
+    chunks: Annotated[int | None, typer.Option(min=1, help="Score only this many windows.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model on a text, in windows of -c tokens (512 by default)."""
+    from noria.cli.plan_view import summary
+    from noria.engine.perplexity import cut_windows
+    from noria.engine.scoring import plan_scoring, score
+    from noria.engine.sources import Source
+
+    bars, words = Bars(), text.read()
+    options = replace(options, ctx_size=options.ctx_size or DEFAULT_WINDOW)
+    names = [model] if against is None else [model, against]
+    sources = [Source(name, options.tokenizer_rule, bars) for name in names]
+    tokenizer = sources[0].tokenizer
+    tokens = sources[0].checked(tokenizer.encode(words))
+    windows = cut_windows(tokens, options.ctx_size or 0, tokenizer.encode(""))[:chunks]
+    plans = plan_scoring(sources, options, windows)
+    for plan in plans:
+        note(summary(plan))
+    scores, difference = score(plans, windows, bars)
+
+    ours = scores[0]
+    result = {"perplexity": ours.perplexity, "standard_error": ours.standard_error}
+    result |= {"windows": len(windows), "scored_tokens": ours.tokens}
+    lines = [
+        f"perplexity: {ours.perplexity:.4f} ± {ours.standard_error:.4f} "
+        f"over {ours.tokens:,} tokens in {len(windows):,} windows"
+    ]
+    if against is not None:
+        result["against_perplexity"] = scores[1].perplexity
+        result["kl_divergence"] = difference.kl_divergence
+        result["top_token_agreement"] = difference.top_token_agreement
+        lines += [
+            f"perplexity of the other model: {scores[1].perplexity:.4f}",
+            f"KL divergence from it: {difference.kl_divergence:.6f} nats a token",
+            f"same top token: {difference.top_token_agreement:.2%}",
+        ]
+    if as_json:
+        print_json(result)
+    else:
+        print("\n".join(lines))

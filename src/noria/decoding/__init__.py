@@ -1,0 +1,1 @@
+"""Choosing tokens: the sampler, drafters, token trees and the walk."""

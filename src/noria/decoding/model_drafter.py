@@ -1,0 +1,122 @@
+"""Draft with a smaller model of the same vocabulary."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from noria.decoding.growth import CANDIDATES, Grown, Growth
+from noria.decoding.sampler import Sampler
+from noria.decoding.tree import ROOT, TokenTree
+from noria.model.cache import CachedSequence
+from noria.model.passes import Segment
+from noria.model.replays import Replays
+from noria.model.transformer import Transformer
+from noria.planning.trees import Shape
+
+USUAL_MISS = 0.22
+
+
+@dataclass
+class Record:
+    """How the draft's candidates compared with the target's choices."""
+
+    miss: float = USUAL_MISS
+    """How often, lately, its first choice was wrong."""
+    checked: int = 0
+    offered: int = 0
+    """How often the target's choice was among the candidates at all."""
+
+    def note(self, was_first: bool, was_offered: bool) -> None:
+        self.checked += 1
+        self.offered += was_offered
+        self.miss += ((not was_first) - self.miss) / min(self.checked + 8, 64)
+
+    def fade(self) -> None:
+        """While the draft rests, old misses are slowly forgiven, so that it is tried again."""
+        self.miss += (USUAL_MISS - self.miss) / 128
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.checked >= 5 and self.offered < self.checked / 5
+
+
+class ModelDrafter:
+    def __init__(self, model: Transformer, target_vocabulary: int) -> None:
+        self.model, self.record = model, Record()
+        vocabulary = min(model.config.vocabulary_size, target_vocabulary)
+        self._growth = Growth(model.plan.capacity, vocabulary, model.device)
+        self._replays = Replays(model.backend, torch_ops=True)
+        self._sequence = CachedSequence()
+        self._sampler: Sampler
+        self._grown: Grown | None = None
+
+    @property
+    def backlog(self) -> int:
+        """Tokens that the draft has yet to read."""
+        return len(self._sampler.tokens) - self._sequence.length
+
+    def begin(self, sampler: Sampler) -> None:
+        self._sampler, self._grown = sampler, None
+        self.model.cache.trim(self._sequence, 0)
+
+    def read(self, count: int) -> None:
+        """Take in the next tokens of the backlog."""
+        model, sequence = self.model, self._sequence
+        # Only padding can lie beyond the draft's vocabulary, and any token may stand in for it.
+        tokens = self._sampler.tokens[sequence.length : sequence.length + count]
+        tokens = [min(token, model.config.vocabulary_size - 1) for token in tokens]
+        for start in range(0, count, model.plan.capacity.pass_rows):
+            piece = tokens[start : start + model.plan.capacity.pass_rows]
+            model.forward([Segment(sequence, piece)])
+            model.cache.keep(sequence, range(len(piece)))
+
+    def propose(self, shape: Shape) -> TokenTree:
+        model, growth, width = self.model, self._growth, shape.width
+        last_row = (self.backlog - 1) % model.plan.capacity.pass_rows
+        self.read(self.backlog)
+        new_rows = (shape.levels - 1) * width
+        model.cache.reserve(self._sequence, new_rows)
+        growth.plant(self._sequence, self._sampler, width)
+        level, logits = growth.level(width), model.head(last_row, 1)
+        for _ in range(shape.levels - 1):
+            self._replays.run((len(logits), 0), partial(growth.offer, logits))
+            self._replays.run((0, width), partial(growth.take, width))
+            model.forward_on_device(*level)
+            logits = model.head(0, width)
+        self._replays.run((len(logits), 0), partial(growth.offer, logits))
+        self._grown = growth.harvest(1 + new_rows)
+        return _likeliest(self._grown, self._sampler.tokens[-1], shape.nodes)
+
+    def learn(self) -> None:
+        """Score the last tree, and keep in the cache the rows of it that came true."""
+        grown, self._grown = self._grown, None
+        if not grown:
+            self.record.fade()
+            return
+        row_of = {source: row for row, source in enumerate(grown.sources.tolist()) if row}
+        path, row = [], ROOT
+        for token in self._sampler.tokens[self._sequence.length :]:
+            offers = slice(row * CANDIDATES, (row + 1) * CANDIDATES)
+            ranks = np.flatnonzero(grown.tokens[offers] == token).tolist()
+            self.record.note(ranks == [grown.log_chances[offers].argmax()], bool(ranks))
+            if not ranks or offers.start + ranks[0] not in row_of:
+                break
+            row = row_of[offers.start + ranks[0]]
+            path.append(row - 1)
+        # The newest token is always read afresh, since the next tree needs its logits.
+        self.model.cache.keep(self._sequence, path[: self.backlog - 1])
+
+
+def _likeliest(grown: Grown, root: int, nodes: int) -> TokenTree:
+    tree, count = TokenTree(root), min(nodes, len(grown.tokens))
+    best = np.sort(np.argpartition(-grown.log_chances, count - 1)[:count])
+    sources, node_of = [-1, *grown.sources[1:].tolist()], {-1: ROOT}
+    chosen = (best.tolist(), grown.tokens[best].tolist(), grown.log_chances[best].tolist())
+    for candidate, token, log_chance in zip(*chosen, strict=True):
+        # A certain child ties with its parent, and the cut may fall between the two.
+        parent = node_of.get(sources[candidate // CANDIDATES])
+        if parent is not None:
+            node_of[candidate] = tree.add(parent, token, math.exp(log_chance))
+    return tree

@@ -1,0 +1,68 @@
+"""The ordinary sampler. Its steps and their order are llama.cpp's."""
+
+import math
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noria.base.errors import NoriaError
+from noria.base.options import Sampling
+from noria.decoding.noise import gumbel, position_keys
+
+PENALTY_WINDOW = 64
+
+
+def penalised(logits: Tensor, penalty: float | Tensor) -> Tensor:
+    return torch.where(logits > 0, logits / penalty, logits * penalty)
+
+
+def check_finite(largest_logit: float) -> None:
+    if not math.isfinite(largest_logit):
+        raise NoriaError(
+            "the model produced numbers that are not finite. Its file or an adapter is probably "
+            "damaged: download it again."
+        )
+
+
+class Sampler:
+    """Draws the tokens of one sequence, and remembers them."""
+
+    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
+        self.settings = settings
+        self.seed = secrets.randbits(32) if settings.seed in (None, -1) else settings.seed or 0
+        self.tokens = list(prompt)
+
+    def draw(self, logits: Tensor) -> int:
+        """The next token, given the logits after all of `tokens`."""
+        values, candidates = self._likeliest(logits)
+        check_finite(values[0].item())
+        choice = 0
+        if (count := self._survivors(values)) > 1:
+            noise = gumbel(position_keys(self.seed, len(self.tokens), 1), candidates[:count])
+            choice = int((values[:count] + self.settings.temp * noise).argmax())
+        self.tokens.append(int(candidates[choice]))
+        return self.tokens[-1]
+
+    def _likeliest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The top k, best first, on the host. A NaN sorts before everything."""
+        settings = self.settings
+        if settings.repeat_penalty != 1:
+            recent = torch.tensor(sorted(set(self.tokens[-PENALTY_WINDOW:])), device=logits.device)
+            logits = logits.index_put((recent,), penalised(logits[recent], settings.repeat_penalty))
+        if settings.temp == 0:
+            values, candidates = logits.max(0, keepdim=True)
+        else:
+            values, candidates = logits.topk(min(settings.top_k or len(logits), len(logits)))
+        return values.cpu(), candidates.cpu()
+
+    def _survivors(self, values: Tensor) -> int:
+        """How many of the sorted candidates pass top-p and min-p."""
+        odds = np.exp(values.numpy().astype(np.float64) - values[0].item())
+        count = int((odds >= self.settings.min_p).sum())
+        if self.settings.top_p < 1:
+            reached = np.searchsorted(odds.cumsum(), self.settings.top_p * odds.sum())
+            count = min(count, int(reached) + 1)
+        return count

@@ -1,0 +1,101 @@
+"""Decide, pass by pass, what to draft: by measured costs and recent acceptance."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+from noria.decoding.drafter import Drafter
+from noria.decoding.model_drafter import ModelDrafter
+from noria.decoding.ngrams import NgramDrafter
+from noria.decoding.sampler import Sampler
+from noria.decoding.timings import Timings
+from noria.decoding.tree import TokenTree
+from noria.model.passes import MAX_DEPTH
+from noria.planning.capacity import draft_width
+from noria.planning.plan import Plan
+from noria.planning.trees import ROW_LADDER, Shape, best_shape
+
+FIXED_LEVELS = 24
+"""The depth of a tree whose size the user has set."""
+HORIZON = 200
+"""Tokens over which a rested draft must earn back the cost of catching up."""
+
+
+class Speculator:
+    def __init__(self, plan: Plan, model: ModelDrafter | None, fixed_nodes: int | None) -> None:
+        self.model = model
+        self._plan, self._fixed_nodes = plan, fixed_nodes
+        self._ngrams = NgramDrafter()
+        self._passes, self._levels = Timings(), Timings()
+        self._has_decoded = False
+
+    def begin(self, sampler: Sampler, prompt_rows: int, prompt_seconds: float) -> None:
+        self._passes.record(prompt_rows, prompt_seconds)
+        for drafter in self._drafters():
+            drafter.begin(sampler)
+
+    def propose(self, room: int, tokens_left: int) -> TokenTree:
+        """A tree of at most `room` nodes below its root, for an answer with `tokens_left` to go."""
+        most_levels = min(tokens_left - 1, MAX_DEPTH)
+        most_nodes = min(room, self._most_nodes()) if most_levels else 0
+        tree = self._ngrams.propose(Shape(most_nodes, most_levels))
+        nodes = most_nodes if self._fixed_nodes else self._worthwhile_nodes(tree)
+        if self.model and most_nodes:
+            shape = self._model_shape(self.model, most_nodes, most_levels)
+            if shape.nodes:
+                tree.graft(self._timed_proposal(self.model, shape))
+                nodes = max(nodes, shape.nodes)
+        return tree.likeliest(nodes)
+
+    def learn(self, rows: int, pass_seconds: float) -> None:
+        self._has_decoded = True
+        self._passes.record(rows, pass_seconds)
+        for drafter in self._drafters():
+            drafter.learn()
+
+    @property
+    def has_hopeless_model(self) -> bool:
+        return bool(self.model and self.model.record.is_hopeless and not self._fixed_nodes)
+
+    def _drafters(self) -> Iterator[Drafter]:
+        yield self._ngrams
+        if self.model:
+            yield self.model
+
+    def _most_nodes(self) -> int:
+        if self._fixed_nodes:
+            return self._fixed_nodes
+        if not self._has_decoded:  # Only a streamed pass is sure to have time to spare.
+            return 0 if self._plan.is_resident else min(self._plan.device.tree_rows // 8, 32) - 1
+        return min(4 * self._passes.largest, self._plan.capacity.tree_rows) - 1
+
+    def _worthwhile_nodes(self, tree: TokenTree) -> int:
+        """How many nodes of a tree, likeliest first, give the most tokens a second."""
+        gains = list(itertools.accumulate(tree.chances))
+        sizes = [rows for rows in ROW_LADDER if rows <= len(tree)]
+        return max(sizes, key=lambda rows: gains[rows - 1] / self._passes(rows)) - 1
+
+    def _model_shape(self, model: ModelDrafter, most_nodes: int, most_levels: int) -> Shape:
+        if self._fixed_nodes:
+            return Shape(
+                most_nodes, min(FIXED_LEVELS, most_nodes, most_levels), draft_width(most_nodes)
+            )
+        size = model.model.plan.layout.bytes_per_pass / self._plan.layout.bytes_per_pass
+
+        def level_seconds(width: int) -> float:
+            return self._levels(width) if self._levels else size * self._passes(width)
+
+        miss = model.record.miss
+        shape, rate = best_shape(self._passes, level_seconds, miss, most_nodes, most_levels)
+        saved = min(most_levels, HORIZON) * (self._passes(1) - 1 / rate)
+        is_worth_waking = model.backlog <= 2 or saved > size * self._passes(model.backlog)
+        return shape if is_worth_waking else Shape(0)
+
+    def _timed_proposal(self, model: ModelDrafter, shape: Shape) -> TokenTree:
+        if model.backlog > 2:
+            model.read(model.backlog - 1)
+            self._plan.device.synchronize()
+        start = time.perf_counter()
+        tree = model.propose(shape)
+        self._levels.record(shape.width, (time.perf_counter() - start) / shape.levels)
+        return tree

@@ -1,0 +1,1 @@
+"""From a model name and options to a running answer."""

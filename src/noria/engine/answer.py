@@ -1,0 +1,63 @@
+"""One answer as it grows: its text so far, and whether it is over."""
+
+from collections.abc import Sequence
+
+from noria.base.errors import NoriaError, warn
+from noria.base.options import Sampling
+from noria.decoding.sampler import Sampler
+from noria.engine.results import Completion, FinishReason, Stats
+from noria.text.stream import TextStream
+from noria.text.tokenizer import Tokenizer
+
+
+class Answer:
+    def __init__(
+        self, prompt: Sequence[int], settings: Sampling, tokenizer: Tokenizer, context: int
+    ) -> None:
+        if not prompt:
+            raise NoriaError("the prompt is empty, and this model has no token to begin with.")
+        if len(prompt) >= context:
+            raise NoriaError(
+                f"the prompt has {len(prompt):,} tokens, and the context of {context:,} must hold "
+                "the answer too. Shorten the prompt, or raise -c (ctx_size)."
+            )
+        self.prompt, self.sampler, self.stats = list(prompt), Sampler(settings, prompt), Stats()
+        asked = None if settings.max_tokens == -1 else settings.max_tokens
+        self._context_ends_it = asked is None or asked > context - len(prompt)
+        self.tokens_left = context - len(prompt) if self._context_ends_it else asked or 0
+        self.finish_reason: FinishReason | None = None if self.tokens_left else "length"
+        self._end_tokens = tokenizer.end_tokens
+        self._stream = TextStream(tokenizer, settings.stop, prompt)
+        self._tokens: list[int] = []
+        self._text: list[str] = []
+
+    def take(self, token: int) -> str:
+        """Add the token just drawn. The result is the text that has become certain."""
+        text, is_end = "", token in self._end_tokens
+        if not is_end:
+            self._tokens.append(token)
+            self.tokens_left -= 1
+            text = self._stream.push(token)
+        if is_end or self._stream.stopped or not self.tokens_left:
+            text += self._stream.finish()
+            self.finish_reason = "stop" if is_end or self._stream.stopped else "length"
+            if self.finish_reason == "length" and self._context_ends_it:
+                warn("the answer was cut off because the context is full. Raise -c (ctx_size).")
+        self._text.append(text)
+        return text
+
+    def completion(self) -> Completion:
+        assert self.finish_reason
+        stats, decoded = self.stats, len(self.sampler.tokens) - len(self.prompt) - 1
+        stats.decode_s = stats.draft_s + stats.pass_s
+        if stats.passes:
+            stats.tokens_per_pass = decoded / stats.passes
+            stats.tokens_per_s = decoded / stats.decode_s
+        return Completion(
+            text="".join(self._text),
+            prompt_ids=self.prompt,
+            token_ids=self._tokens,
+            finish_reason=self.finish_reason,
+            seed=self.sampler.seed,
+            stats=stats,
+        )

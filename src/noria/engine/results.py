@@ -1,0 +1,36 @@
+"""What an answer comes to."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+@dataclass(kw_only=True)
+class Stats:
+    passes: int = 0
+    """Passes after the prompt's."""
+    tokens_per_pass: float = 0.0
+    tokens_per_s: float = 0.0
+    """Tokens after the first, over `decode_s`."""
+    drafted_tokens: int = 0
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+    """`draft_s` and `pass_s` together."""
+    draft_s: float = 0.0
+    pass_s: float = 0.0
+    bytes_from_ram: int = 0
+    """Weights streamed for this answer, the prompt's pass included."""
+    bytes_from_disk: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str
+    prompt_ids: list[int]
+    token_ids: list[int]
+    """Without the end token."""
+    finish_reason: FinishReason
+    """`stop` for an end token or a stop string, `length` for `max_tokens` or a full context."""
+    seed: int
+    stats: Stats

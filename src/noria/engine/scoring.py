@@ -1,0 +1,62 @@
+"""Plan and run one or two models over the same windows of text."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from noria.base.errors import NoriaError
+from noria.base.options import LoadOptions
+from noria.base.progress import Progress
+from noria.engine.drafts import incompatibility
+from noria.engine.perplexity import Difference, Score, predictions
+from noria.engine.setup import Planner
+from noria.engine.sources import Source
+from noria.model.loading import load_transformer
+from noria.planning.capacity import cache_bytes
+from noria.planning.plan import Budget, BudgetError, Plan
+
+PASS_CHUNKS = 8
+"""Passes this many chunks long are bound by arithmetic, so longer ones would gain nothing."""
+
+
+def plan_scoring(
+    sources: Sequence[Source], options: LoadOptions, windows: Sequence[Sequence[int]]
+) -> list[Plan]:
+    """Two models run side by side, each in half of the budget; the second has no adapters."""
+    for other in sources[1:]:
+        if reason := incompatibility(sources[0], other):
+            raise NoriaError(f"the two models' vocabularies differ. {reason}")
+        other.checked([max(map(max, windows))])
+    options = replace(options, draft="none", draft_nodes=None)
+    first = Planner.here(sources[0], options)
+    vram, ram = first.budget.vram, first.budget.ram
+    budget = Budget(vram and vram // len(sources), ram // len(sources))
+    plans = []
+    for source in sources:
+        window_bytes = cache_bytes(source.checkpoint.config, len(windows[0]))
+        enough = PASS_CHUNKS * first.device.chunk_rows // len(windows[0])
+        together = max(min(len(windows), enough, budget.room // 4 // window_bytes), 1)
+        planner = Planner.on(source, options, first.device, budget).demanding(sequences=together)
+        try:
+            plans.append(planner.with_draft(None))
+        except BudgetError as error:
+            if len(sources) == 1:
+                raise
+            raise BudgetError(f"{error} With --against, give twice that.") from error
+        options = replace(options, lora=())
+    return plans
+
+
+def score(
+    plans: Sequence[Plan], windows: Sequence[Sequence[int]], progress: Progress
+) -> tuple[list[Score], Difference]:
+    scores, difference = [Score() for _ in plans], Difference()
+    with ExitStack() as stack, plans[0].device.current():
+        models = [stack.enter_context(closing(load_transformer(plan, progress))) for plan in plans]
+        with progress("Scoring", len(windows) * len(plans), "steps") as advance:
+            for blocks in zip(*(predictions(m, windows, advance) for m in models), strict=True):
+                for each, block in zip(scores, blocks, strict=True):
+                    each.add(*block)
+                if len(blocks) == 2:
+                    difference.add(blocks[0][0], blocks[1][0])
+    return scores, difference

@@ -1,0 +1,119 @@
+"""From options to a plan, the choice of a draft included."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from noria.base.errors import NoriaError, warn
+from noria.base.options import LoadOptions
+from noria.base.progress import Progress, silent
+from noria.base.units import format_size
+from noria.engine.drafts import Partner, incompatibility, local_candidates, usual_partner
+from noria.engine.sources import Source
+from noria.kernels.devices import Device, Gpu, choose_device
+from noria.planning.adapters import open_adapters
+from noria.planning.costs import forecast
+from noria.planning.memory import budget_for
+from noria.planning.placement import Tier
+from noria.planning.plan import Budget, BudgetError, Demand, Plan, make_plan
+from noria.planning.rates import TYPICAL_CPU, TYPICAL_GPU, Rates
+from noria.planning.storage import slow_place
+
+LEAST_GAIN = 1.15
+"""`auto` loads a draft model only for a forecast this much better than none."""
+
+
+@dataclass(frozen=True)
+class Planner:
+    source: Source
+    options: LoadOptions
+    device: Device
+    budget: Budget
+    demand: Demand
+
+    @classmethod
+    def on(cls, source: Source, options: LoadOptions, device: Device, budget: Budget) -> "Planner":
+        if options.draft == "none" and options.draft_nodes:
+            raise NoriaError("--draft-nodes sets the size of a tree, and --draft none has no tree.")
+        demand = Demand(
+            context=options.ctx_size,
+            tree_rows=0 if options.draft == "none" else options.draft_nodes or device.tree_rows,
+            resident_layers=options.n_gpu_layers,
+            adapters=open_adapters(options.lora, source.checkpoint),
+        )
+        return cls(source, options, device, budget, demand)
+
+    @classmethod
+    def here(cls, source: Source, options: LoadOptions) -> "Planner":
+        vram, ram = options.vram_bytes, options.ram_bytes
+        device = choose_device(options.device, options.threads)
+        return cls.on(source, options, device, budget_for(device, vram, ram))
+
+    def demanding(self, **changes: int) -> "Planner":
+        return replace(self, demand=replace(self.demand, **changes))  # type: ignore[arg-type]
+
+    def with_draft(self, draft: Source | None) -> Plan:
+        checkpoint = draft.checkpoint if draft else None
+        return make_plan(self.source.checkpoint, self.device, self.budget, self.demand, checkpoint)
+
+    def candidates(self, rates: Rates) -> Iterator[Plan]:
+        """A plan for each compatible draft on this machine that fits, fastest first."""
+        plans = []
+        for draft in local_candidates(self.source):
+            try:
+                plans.append((self.with_draft(draft), draft))
+            except BudgetError:
+                continue
+        plans.sort(key=lambda pair: -forecast(pair[0], rates).tokens_per_s)
+        return (plan for plan, draft in plans if not incompatibility(self.source, draft))
+
+    def plan(
+        self,
+        progress: Progress = silent,
+        may_fetch: Callable[[Partner], bool] = lambda partner: False,
+        rates: Rates | None = None,
+    ) -> Plan:
+        """`may_fetch` is asked before any download that the options did not name."""
+        choice = self.options.draft
+        if choice in ("none", "ngram"):
+            plan = self.with_draft(None)
+        elif choice == "auto":
+            typical = TYPICAL_GPU if isinstance(self.device, Gpu) else TYPICAL_CPU
+            plan = self._with_best_draft(rates or typical, progress, may_fetch)
+        else:
+            plan = self._with_named_draft(Source(choice, self.options.tokenizer_rule, progress))
+        reason = slow_place(self.source.file)
+        if reason and (plan.streamed_bytes(Tier.DISK) or plan.layout.bytes_per_pass > 2e9):
+            warn(reason)
+        return plan
+
+    def _with_named_draft(self, draft: Source) -> Plan:
+        if reason := incompatibility(self.source, draft):
+            names = f"{draft.checkpoint.name} cannot draft for {self.source.checkpoint.name}"
+            raise NoriaError(f"{names}. {reason} Choose a draft of the same family.")
+        return self.with_draft(draft)
+
+    def _with_best_draft(
+        self, rates: Rates, progress: Progress, may_fetch: Callable[[Partner], bool]
+    ) -> Plan:
+        plain = self.with_draft(None)
+        if best := next(self.candidates(rates), None):
+            gain = forecast(best, rates).tokens_per_s / forecast(plain, rates).tokens_per_s
+            return best if gain >= LEAST_GAIN or self.options.draft_nodes else plain
+        partner = usual_partner(self.source.checkpoint)
+        if not partner or not self._would_help(partner, plain):
+            return plain
+        if may_fetch(partner):
+            return self._with_named_draft(Source(partner.name, progress=progress))
+        warn(
+            f"drafting from n-grams only. --draft {partner.name} "
+            f"({format_size(partner.size)}, fetched once) would be faster."
+        )
+        return plain
+
+    def _would_help(self, partner: Partner, plain: Plan) -> bool:
+        placed = plain.placement.tiers
+        layers = plain.layout.layer_matrices
+        yielding = sum(info.size for info in layers if placed[info.name] is plain.placement.home)
+        room = yielding + self.budget.room - plain.home_bytes
+        is_slow = not plain.is_resident or plain.layout.bytes_per_pass > 8 * partner.size
+        return is_slow and room > 1.5 * partner.size
