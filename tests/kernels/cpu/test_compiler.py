@@ -51,7 +51,7 @@ def test_a_kernel_is_compiled_again_only_when_it_changes(cache):
 
 def test_a_damaged_file_is_replaced(cache):
     answer(7)
-    (path,) = cache.glob("cpu/constant-*")
+    (path,) = cache.glob("cpu/constant.*")
     path.write_bytes(path.read_bytes()[:-9])
     assert [answer(7), answer(7)] == [(7, 1), (7, 0)]
 
@@ -87,7 +87,7 @@ def test_kernels_compile_for_every_target(target, elf_machine):
     for write, *constants in kernels:
         function = Function(target)
         write(function, *constants)
-        assert compile_object(function)[18] == elf_machine
+        assert compile_object(function, "kernel")[18] == elf_machine
 
 
 @pytest.mark.parametrize("name", SAMPLE)

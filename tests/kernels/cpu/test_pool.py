@@ -6,6 +6,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -140,11 +141,12 @@ def test_python_exits_cleanly_in_the_middle_of_a_replay():
 
 
 def test_scratch_bytes_bounds_the_allocations_and_needs_no_heavy_import(limits):
+    limits = replace(limits, inputs=28_672)
     tracemalloc.start()
     CpuBackend(limits, 2).close()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert scratch_bytes(limits, 2) / 4 < peak < scratch_bytes(limits, 2)
+    assert scratch_bytes(limits, 2) / 2 < peak < scratch_bytes(limits, 2)
     script = "import sys, noria.kernels.cpu.scratch\n"
     script += "assert not {'torch', 'llvmlite'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", script], check=True)

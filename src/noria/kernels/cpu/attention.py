@@ -9,11 +9,12 @@ import math
 
 from noria.kernels.cpu.jit.function import Function
 from noria.kernels.cpu.jit.values import ADDRESS, F16, F32, I8, I64, Type, Value
-from noria.kernels.cpu.jit.vectors import FLOATS, LANES, exp, fma, fold, fold_each
+from noria.kernels.cpu.jit.vectors import FLOATS, LANES, exp, fma, fold, fold_each, prefetch
 from noria.kernels.cpu.paging import Paging
 
 _BATCH = 64
-_SUM_REGISTERS = 12
+_SUM_REGISTERS = 9
+"""Of AVX2's sixteen. With more, LLVM spills them."""
 
 
 def bundle_heads(heads: int, kv_heads: int) -> int:
@@ -40,7 +41,9 @@ def attend(f: Function, head_width: int, bundle: int) -> None:
             with f.repeat() as search:
                 at = index.value
                 search.only_while((count.value < _BATCH) & (at < own_index + 1))
-                (keys + count.value * ADDRESS.bytes).store(paging.key(table, at, kv_head))
+                key = paging.key(table, at, kv_head)
+                prefetch(key, head_width * F16.bytes)
+                (keys + count.value * ADDRESS.bytes).store(key)
                 count.value += 1
                 with f.when(at + 1 > tree_start):
                     depth = depths.item(I8, at).to(I64, signed=False)
@@ -70,7 +73,7 @@ class _Softmax:
                 address.store(f.value(FLOATS, 0.0))
 
     def include(self, keys: Value, count: Value, key_to_value: Value) -> None:
-        self._multiply(keys, count)
+        self._multiply(keys, count, key_to_value)
         fades = [self._weigh(head, count) for head in self._heads]
         step = min(LANES, _SUM_REGISTERS // len(self._heads))
         for first in range(0, len(self._columns), step):
@@ -83,9 +86,10 @@ class _Softmax:
                 result = (address.load(FLOATS) / divisor).pick(range(self._lanes(column)))
                 (query + column * F32.bytes).store(result)
 
-    def _multiply(self, keys: Value, count: Value) -> None:
+    def _multiply(self, keys: Value, count: Value, key_to_value: Value) -> None:
         with self._f.range(0, count) as at:
             key = keys.item(ADDRESS, at)
+            prefetch(key + key_to_value, self._width * F16.bytes)
             products = [self._f.value(FLOATS, 0.0) for _ in self._heads]
             for column in self._columns:
                 part = self._load(key, F16, column)
@@ -128,10 +132,10 @@ class _Softmax:
         }
         with self._f.range(0, count) as at:
             value = keys.item(ADDRESS, at) + key_to_value
-            weights = [address.item(F32, at) for address in self._weights]
-            for column in columns:
-                part = self._load(value, F16, column)
-                for head, weight in enumerate(weights):
+            parts = {column: self._load(value, F16, column) for column in columns}
+            for head, weights in enumerate(self._weights):
+                weight = self._f.value(FLOATS, weights.item(F32, at))
+                for column, part in parts.items():
                     sums[head, column].value = fma(part, weight, sums[head, column].value)
         for (head, column), total in sums.items():
             self._sums[head][column].store(total.value)

@@ -14,7 +14,7 @@ from noria.kernels.cpu.scratch import CODED_SPAN_BYTES, FLOAT_SPAN_BYTES
 TILE_OUTPUTS = 16
 _TILE_ROWS = 32
 """A tile's sums and one span of its rows fit in 32 KiB of first-level cache together."""
-_AHEAD_BYTES = 2048
+_AHEAD_BYTES = 3072
 
 
 class _Product:

@@ -31,17 +31,23 @@ def _rotate(head: Value, cosines: Value, sines: Value, pairs: Value, adjacent: b
             at = head + pair * 2 * F32.bytes
             both = at.load(F32[2 * lanes])
             a, b = (both.pick(range(first, 2 * lanes, 2)) for first in (0, 1))
+            at.store(_interleaved(*_turned(a, b, cos, sin)))
         else:
-            at, partner = head + pair * F32.bytes, head + (pair + pairs) * F32.bytes
-            a, b = at.load(F32[lanes]), partner.load(F32[lanes])
-        a, b = a * cos - b * sin, b * cos + a * sin
-        if not adjacent:
-            at.store(a)
-            partner.store(b)
-        elif lanes == 1:
-            at.store(head.function.vector([a, b]))
-        else:
-            at.store(a.pick([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], b))
+            left, right = head + pair * F32.bytes, head + (pair + pairs) * F32.bytes
+            a, b = _turned(left.load(F32[lanes]), right.load(F32[lanes]), cos, sin)
+            left.store(a)
+            right.store(b)
+
+
+def _turned(a: Value, b: Value, cos: Value, sin: Value) -> tuple[Value, Value]:
+    return a * cos - b * sin, b * cos + a * sin
+
+
+def _interleaved(a: Value, b: Value) -> Value:
+    lanes = a.type.lanes
+    if lanes == 1:
+        return a.function.vector([a, b])
+    return a.pick([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], b)
 
 
 def _store(head: Value, slot: Value, head_width: int) -> None:

@@ -12,7 +12,7 @@ FLOAT_SPAN = 64
 FLOAT_SPAN_BYTES = 4 * FLOAT_SPAN
 
 _STACK_BYTES = 128 * KIB
-_CODE_BYTES = 2 * MIB
+_CODE_BYTES = 4 * MIB
 
 
 def widest_operand(limits: Limits) -> int:

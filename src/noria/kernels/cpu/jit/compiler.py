@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 from noria.base.errors import warn
 from noria.base.folders import cache_folder
 from noria.base.progress import Progress
-from noria.kernels.cpu.jit.function import ENTRY, SLOT_BYTES, Function
+from noria.kernels.cpu.jit.function import SLOT_BYTES, Function
 from noria.kernels.cpu.jit.targets import Target
 from noria.kernels.cpu.jit.values import F32
 
@@ -33,10 +33,10 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-def compile_object(function: Function) -> bytes:
+def compile_object(function: Function, symbol: str) -> bytes:
     """An ELF object file for the function's target, which need not be this machine."""
     machine = _machine(function.target)
-    module = llvm.parse_assembly(function.text(), llvm.create_context())
+    module = llvm.parse_assembly(function.text(symbol), llvm.create_context())
     module.triple, module.data_layout = function.target.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=_SPEED_LEVEL)
@@ -50,13 +50,9 @@ def compile_object(function: Function) -> bytes:
 class Kernel:
     """Loaded code, which stays in memory for as long as this object lives."""
 
-    def __init__(self, function: Function, code: bytes) -> None:
-        self._engine = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), _machine(function.target)
-        )
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-        self.address: int = self._engine.get_function_address(ENTRY)
+    def __init__(self, function: Function, engine: llvm.ExecutionEngine, symbol: str) -> None:
+        self._engine = engine
+        self.address: int = engine.get_function_address(symbol)
         self._names = tuple(function.signature)
         slots = "qq" + "".join("f4x" if t == F32 else "q" for t in function.signature.values())
         self._layout = struct.Struct(f"<{slots}{STEP_BYTES - struct.calcsize('<' + slots)}x")
@@ -72,6 +68,7 @@ class Compiler:
         self._target, self._progress = target, progress
         self._folder = cache_folder() / "cpu"
         self._may_save = True
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
         self._kernels: dict[Hashable, Kernel] = {}
 
     def kernel(self, write: Callable[..., None], *constants: Hashable) -> Kernel:
@@ -80,21 +77,24 @@ class Compiler:
         if kernel is None:
             function = Function(self._target)
             write(function, *constants)
-            kernel = Kernel(function, self._code(function, write.__name__))
-            self._kernels[write, constants] = kernel
+            kernel = self._kernels[write, constants] = self._load(function, write.__name__)
         return kernel
 
-    def _code(self, function: Function, name: str) -> bytes:
-        recipe = (function.text(), self._target, llvm.llvm_version_info, _SPEED_LEVEL, _PASSES_OFF)
-        path = self._folder / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}"
+    def _load(self, function: Function, name: str) -> Kernel:
+        settings = (self._target, llvm.llvm_version_info, _SPEED_LEVEL, _PASSES_OFF)
+        digest = hashlib.sha256(f"{function.text(name)}{settings}".encode()).hexdigest()
+        symbol = f"{name}.{digest[:32]}"
+        path = self._folder / symbol
         code = _read_intact(path)
         if code is None:
             with self._progress(f"Compiling the CPU kernel {name}", 1, "steps") as advance:
-                code = compile_object(function)
+                code = compile_object(function, symbol)
                 advance(1)
             if self._may_save:
                 self._save(path, code)
-        return code
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        return Kernel(function, self._engine, symbol)
 
     def _save(self, path: Path, code: bytes) -> None:
         try:

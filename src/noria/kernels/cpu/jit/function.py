@@ -7,7 +7,6 @@ from itertools import count
 from noria.kernels.cpu.jit.targets import Target
 from noria.kernels.cpu.jit.values import ADDRESS, I64, Like, Type, Value
 
-ENTRY = "entry"
 SLOT_BYTES = 8
 
 
@@ -30,7 +29,7 @@ class Variable:
 
 
 class Function:
-    """`void entry(slots, first, last)`: do the units of work from `first` up to `last`.
+    """`void kernel(slots, first, last)`: do the units of work from `first` up to `last`.
 
     Python's own `for` and `if` run while the function is written, and so unroll and specialise
     it. `range`, `when` and `repeat` write loops and branches that run with it.
@@ -46,10 +45,10 @@ class Function:
         self._body: list[str] = []
         self._numbers = count()
 
-    def text(self) -> str:
+    def text(self, symbol: str) -> str:
         # 512-bit instructions would lower some processors' clocks, for no gain in these kernels.
         width = '"prefer-vector-width"="256" "min-legal-vector-width"="256"'
-        head = f"define void @{ENTRY}({self.slots}, {self.first}, {self.last}) nounwind {width} {{"
+        head = f"define void @{symbol}({self.slots}, {self.first}, {self.last}) nounwind {width} {{"
         return "\n".join([*self._globals.values(), head, *self._frame, *self._body, "ret void }"])
 
     def emit(self, line: str) -> None:
@@ -117,15 +116,15 @@ class Function:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        inside, after = self._label(), self._label()
+        inside, after = self.label(), self.label()
         self.emit(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
         yield
         self.emit(f"br label %{after}\n{after}:")
 
     @contextmanager
     def repeat(self) -> Iterator["Loop"]:
-        loop = Loop(self, self._label())
-        top = self._label()
+        loop = Loop(self, self.label())
+        top = self.label()
         self.emit(f"br label %{top}\n{top}:")
         yield loop
         self.emit(f"br label %{top}\n{loop.after}:")
@@ -139,7 +138,7 @@ class Function:
             yield index
             counter.value = self.compute(I64, f"add nsw {index}, {step}")
 
-    def _label(self) -> str:
+    def label(self) -> str:
         return f"block{next(self._numbers)}"
 
 
@@ -149,5 +148,5 @@ class Loop:
 
     def only_while(self, condition: Value) -> None:
         """Leave the loop here unless the condition holds."""
-        rest = self._function._label()
+        rest = self._function.label()
         self._function.emit(f"br {condition}, label %{rest}, label %{self.after}\n{rest}:")
