@@ -21,7 +21,8 @@ def slabs(target: Target, device: torch.device, slab_weights: int) -> Iterator[b
     for source in target.sources:
         rows = source.shape[0]
         row_bytes, row_weights = source.size // rows, source.shape[-1] if source.shape[1:] else 1
-        step = max(slab_weights // (head * row_weights), 1) * head
+        slab_rows = max(slab_weights // row_weights, 1)
+        step = max(slab_rows // head, 1) * head
         for first in range(0, rows, step):
             stored = read_bytes(source.locate(first * row_bytes, step * row_bytes))
             heads = np.frombuffer(stored, np.uint8).reshape(-1, head, row_bytes)
@@ -32,7 +33,9 @@ def slabs(target: Target, device: torch.device, slab_weights: int) -> Iterator[b
             elif target.type == source.type:
                 yield data.tobytes()  # rounding them again could only lose
             else:
-                yield ENCODERS[target.type.name](weights).cpu().numpy().tobytes()
+                # A whole head had to be read at once, and may be many slabs.
+                for slab in weights.split(slab_rows):
+                    yield ENCODERS[target.type.name](slab).cpu().numpy().tobytes()
 
 
 def _weights(source: TensorInfo, data: np.ndarray, device: torch.device) -> Tensor:

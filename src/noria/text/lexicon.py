@@ -14,7 +14,7 @@ _TURN_ENDS = frozenset(
     {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
     | {"<end_of_turn>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"}
 )
-_CONTROL_SHAPE = re.compile(r"<[|｜]/?\w[^<>]{0,200}[|｜]>|<(start|end)_of_turn>|<unused\d+>")
+_CONTROL_SHAPE = re.compile(r"<[|｜]/?[^\W_][^<>]{0,200}[|｜]>|<(start|end)_of_turn>|<unused\d+>")
 
 
 class Kind(IntEnum):
