@@ -12,7 +12,7 @@ LIMITS = Limits(rows=160, inputs=1024, heads=6, head_width=96, keys=256)
 
 class Rig:
     def __init__(self, name):
-        on_gpu = name == "triton" and torch.cuda.is_available()
+        on_gpu = name != "cpu" and torch.cuda.is_available()
         self.device = torch.device("cuda" if on_gpu else "cpu")
         if name == "cpu":
             from noria.kernels.cpu.backend import CpuBackend
@@ -20,10 +20,12 @@ class Rig:
             self.backend, self.tolerance = CpuBackend(LIMITS, threads=2), 1.5e-2
         else:
             from noria.kernels.triton.backend import TritonBackend
-            from noria.kernels.triton.tiles import Card
+            from noria.kernels.triton.tiles import Card, Method
 
-            card = Card(multiprocessors=8, shared_bytes=101_376, fused_rows=40)
-            self.backend, self.tolerance = TritonBackend(LIMITS, self.device, card), 2e-3
+            int8 = name == "triton int8"
+            card = Card(2, (Method(40, False, int8), Method(160, True, int8)))
+            self.backend = TritonBackend(LIMITS, self.device, card)
+            self.tolerance = 1.5e-2 if int8 else 2e-3
 
     def poisoned(self, rows, columns):
         """A strided view, so that a write beside it would be seen too."""
@@ -42,6 +44,11 @@ def rig(request):
     rig = Rig(request.param)
     yield rig
     rig.backend.close()
+
+
+@pytest.fixture(scope="module")
+def int8_rig():
+    return Rig("triton int8")
 
 
 def randn(*shape, seed=0):
@@ -69,7 +76,9 @@ def test_product_of_every_type(rig, type_name, rows):
     matrix, values = random_matrix(type_name, 15, inputs, device=rig.device)
     x, out = randn(rows, inputs), rig.poisoned(rows, 15)
     rig.backend.multiply(rig.backend.operand(x.to(rig.device)), [matrix], out)
-    assert_near(out, x.double() @ values.T, 1.5 * rig.tolerance)
+    # Against the size that such a product usually has, since a few outputs may happen to cancel.
+    errors = (out.cpu() - x.double() @ values.T).norm(dim=1)
+    assert errors.max() < rig.tolerance * values.norm()
 
 
 @pytest.mark.parametrize("rows", [1, 2, 12, 37, 70])
@@ -96,6 +105,18 @@ def test_a_value_that_is_not_finite_spoils_its_own_row(rig, type_name, bad, rows
     rig.backend.multiply(rig.backend.operand(x.to(rig.device)), [matrix], out)
     assert not out[0].isfinite().any()
     assert out[1:].isfinite().all()
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_triton_int8_product_of_every_type(int8_rig, type_name):
+    test_product_of_every_type(int8_rig, type_name, rows=19)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_triton_int8_beside_the_other_forms(int8_rig):
+    test_mixed_matrices_are_scaled_and_added_side_by_side(int8_rig, rows=70)
+    test_product_of_every_type(int8_rig, "F16", rows=41)
+    test_a_value_that_is_not_finite_spoils_its_own_row(int8_rig, "Q8_0", torch.nan, rows=3)
 
 
 def rms_norm(x, weight):

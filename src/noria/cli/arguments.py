@@ -90,6 +90,8 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
             given[name] = group(**{each.name: given.pop(each.name) for each in fields(group)})
         if "model" in declared:
             names = [name for name in (given["model"], given.pop("model_flag")) if name is not None]
+            if len(names) == 2 and given.get("out", "") is None:  # -m MODEL OUT.gguf
+                given["out"] = Path(names.pop(0))
             if len(names) != 1:
                 raise NoriaError(f"name one model. {_MODEL_HELP}")
             given["model"] = names[0]

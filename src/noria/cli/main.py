@@ -16,6 +16,7 @@ from noria.cli.console import note
 from noria.cli.models import models
 from noria.cli.perplexity import perplexity
 from noria.cli.plan import plan
+from noria.cli.quantize import quantize
 from noria.cli.run import run, tokenize
 
 
@@ -43,7 +44,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for command in (run, plan, bench, tokenize, models, perplexity):
+    for command in (run, plan, bench, tokenize, models, perplexity, quantize):
         app.command()(with_options(command))
     return app
 

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from noria.decoding.noise import gumbel, position_keys
+from noria.decoding.noise import gumbel_on_device, position_keys
 from noria.decoding.sampler import PENALTY_WINDOW, Sampler, penalised
 from noria.kernels.interface import Rows
 from noria.model.cache import CachedSequence
@@ -21,8 +21,6 @@ from noria.planning.capacity import DRAFT_LEVELS, LOGIT_ROWS, Capacity
 
 CANDIDATES = LOGIT_ROWS
 """As many as the widest level, so that the root alone can fill it."""
-DOUBT = 0.7
-"""The temperature at which the draft's choice is taken to foretell the target's."""
 
 
 class Grown(NamedTuple):
@@ -52,28 +50,27 @@ class Growth:
         self._level_log_chances = numbers(LOGIT_ROWS, 1, dtype=torch.float32)
 
         self._keys = numbers(DRAFT_LEVELS + 1)
-        self._settings = numbers(3 + CANDIDATES, dtype=torch.float32)
-        self._is_recent = numbers(vocabulary, dtype=torch.bool)
+        self._settings = numbers(4 + CANDIDATES, dtype=torch.float32)
+        self._recent = numbers(rows, PENALTY_WINDOW)
 
         self._ids, self._positions, self._owners = numbers(3, LOGIT_ROWS, dtype=torch.int32)
         self._paging = numbers(4 + capacity.pages, dtype=torch.int32)
         self._ancestry = numbers(LOGIT_ROWS, span, dtype=torch.uint8)
 
-    def plant(self, sequence: CachedSequence, sampler: Sampler, width: int) -> None:
+    def plant(self, sequence: CachedSequence, sampler: Sampler, width: int, doubt: float) -> None:
         """Begin a tree whose root is the last row in `sequence`."""
         settings = sampler.settings
         paging = [0, width, 0, sequence.length, *sequence.pages]
         self._paging[: len(paging)].copy_(torch.tensor(paging).int(), non_blocking=True)
         keys = position_keys(sampler.seed, sequence.length, len(self._keys))
-        self._keys.copy_(keys, non_blocking=True)
+        self._keys.copy_(torch.from_numpy(keys), non_blocking=True)
         kept = (settings.top_k or CANDIDATES) if settings.temp else CANDIDATES
         handicaps = [0.0 if rank < kept else 2.0 + 2 * settings.temp for rank in range(CANDIDATES)]
         floor = math.log(settings.min_p) if settings.min_p and settings.temp else -1e4
-        values = [settings.temp, floor, settings.repeat_penalty, *handicaps]
+        values = [settings.temp, floor, settings.repeat_penalty, doubt, *handicaps]
         self._settings.copy_(torch.tensor(values), non_blocking=True)
-        if settings.repeat_penalty != 1:
-            recent = [t for t in sampler.tokens[-PENALTY_WINDOW:] if t < self._vocabulary]
-            self._is_recent.zero_()[recent] = True
+        recent = [-1] * PENALTY_WINDOW + sampler.tokens[-PENALTY_WINDOW:]
+        self._recent[0].copy_(torch.tensor(recent[-PENALTY_WINDOW:]), non_blocking=True)
         self._untaken.fill_(-math.inf)
         self._next_row.fill_(1)
         self._level_rows.zero_()
@@ -82,13 +79,16 @@ class Growth:
     def offer(self, logits: Tensor) -> None:
         """Note the candidates of the level just computed, scored as the sampler would."""
         rows = self._level_rows[: len(logits)]
-        temperature, floor, penalty = self._settings[:3]
+        temperature, floor, penalty, doubt = self._settings[:4]
         values, tokens = logits[:, : self._vocabulary].topk(CANDIDATES)
-        values = torch.where(self._is_recent[tokens], penalised(values, penalty), values)
+        is_recent = (tokens[:, :, None] == self._recent[rows][:, None, :]).any(2)
+        values = torch.where(is_recent, penalised(values, penalty), values)
         # The target's filters are applied softly, since its logits are not quite these.
-        values = values + (values - values[:, :1] - floor).clamp(max=0) - self._settings[3:]
-        noise = gumbel(self._keys[self._depths[rows]][:, None], tokens).float()
-        scores = ((values + temperature * noise) / DOUBT).log_softmax(1).nan_to_num(-1e4, 0, -1e4)
+        values = values + (values - values[:, :1] - floor).clamp(max=0) - self._settings[4:]
+        noise = gumbel_on_device(self._keys[self._depths[rows]][:, None], tokens)
+        scores = (values + temperature * noise) / doubt
+        # On a CPU, `log_softmax` would wake torch's threads for these few numbers.
+        scores = (scores - scores.logsumexp(1, keepdim=True)).nan_to_num(-1e4, 0, -1e4)
         scores += self._level_log_chances[: len(logits)]
         self._tokens.index_copy_(0, rows, tokens)
         self._log_chances.index_copy_(0, rows, scores)
@@ -99,16 +99,17 @@ class Growth:
         log_chances, taken = self._untaken.view(-1).topk(width, sorted=False)
         self._untaken.view(-1).index_fill_(0, taken, -math.inf)
         parents, rows = taken // CANDIDATES, self._next_row + self._counting[:width]
-        depths = self._depths[parents] + 1
+        tokens, depths = self._tokens.view(-1)[taken], self._depths[parents] + 1
         ancestry = self._lineage[parents].scatter_(1, rows[:, None] - 1, depths[:, None].byte())
         self._lineage.index_copy_(0, rows, ancestry)
         self._depths.index_copy_(0, rows, depths)
+        self._recent.index_copy_(0, rows, torch.cat([self._recent[parents, 1:], tokens[:, None]], 1))
         self._sources.index_copy_(0, rows, taken)
         self._level_rows[:width] = rows
         self._level_log_chances[:width, 0] = log_chances
 
         root_index = self._paging[3:4] - 1
-        self._ids[:width] = self._tokens.view(-1)[taken]
+        self._ids[:width] = tokens
         self._positions[:width] = root_index + depths
         self._ancestry[:width] = ancestry
         self._paging[2:3] = root_index + self._next_row

@@ -1,12 +1,12 @@
 """Draft with a smaller model of the same vocabulary."""
 
 import math
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from noria.decoding.growth import CANDIDATES, Grown, Growth
+from noria.decoding.record import Record
 from noria.decoding.sampler import Sampler
 from noria.decoding.tree import ROOT, TokenTree
 from noria.model.cache import CachedSequence
@@ -14,32 +14,6 @@ from noria.model.passes import Segment
 from noria.model.replays import Replays
 from noria.model.transformer import Transformer
 from noria.planning.trees import Shape
-
-USUAL_MISS = 0.22
-
-
-@dataclass
-class Record:
-    """How the draft's candidates compared with the target's choices."""
-
-    miss: float = USUAL_MISS
-    """How often, lately, its first choice was wrong."""
-    checked: int = 0
-    offered: int = 0
-    """How often the target's choice was among the candidates at all."""
-
-    def note(self, was_first: bool, was_offered: bool) -> None:
-        self.checked += 1
-        self.offered += was_offered
-        self.miss += ((not was_first) - self.miss) / min(self.checked + 8, 64)
-
-    def fade(self) -> None:
-        """While the draft rests, old misses are slowly forgiven, so that it is tried again."""
-        self.miss += (USUAL_MISS - self.miss) / 128
-
-    @property
-    def is_hopeless(self) -> bool:
-        return self.checked >= 5 and self.offered < self.checked / 5
 
 
 class ModelDrafter:
@@ -78,7 +52,7 @@ class ModelDrafter:
         self.read(self.backlog)
         new_rows = (shape.levels - 1) * width
         model.cache.reserve(self._sequence, new_rows)
-        growth.plant(self._sequence, self._sampler, width)
+        growth.plant(self._sequence, self._sampler, width, self.record.doubt)
         level, logits = growth.level(width), model.head(last_row, 1)
         for _ in range(shape.levels - 1):
             self._replays.run((len(logits), 0), partial(growth.offer, logits))
@@ -100,7 +74,7 @@ class ModelDrafter:
         for token in self._sampler.tokens[self._sequence.length :]:
             offers = slice(row * CANDIDATES, (row + 1) * CANDIDATES)
             ranks = np.flatnonzero(grown.tokens[offers] == token).tolist()
-            self.record.note(ranks == [grown.log_chances[offers].argmax()], bool(ranks))
+            self.record.note(grown.log_chances[offers], ranks[0] if ranks else None)
             if not ranks or offers.start + ranks[0] not in row_of:
                 break
             row = row_of[offers.start + ranks[0]]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from noria.base.errors import NoriaError
@@ -38,7 +39,7 @@ class Sampler:
     def draw(self, logits: Tensor) -> int:
         """The next token, given the logits after all of `tokens`."""
         values, candidates = self._likeliest(logits)
-        check_finite(values[0].item())
+        check_finite(values[0])
         choice = 0
         if (count := self._survivors(values)) > 1:
             noise = gumbel(position_keys(self.seed, len(self.tokens), 1), candidates[:count])
@@ -46,7 +47,7 @@ class Sampler:
         self.tokens.append(int(candidates[choice]))
         return self.tokens[-1]
 
-    def _likeliest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _likeliest(self, logits: Tensor) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """The top k, best first, on the host. A NaN sorts before everything."""
         settings = self.settings
         if settings.repeat_penalty != 1:
@@ -56,11 +57,11 @@ class Sampler:
             values, candidates = logits.max(0, keepdim=True)
         else:
             values, candidates = logits.topk(min(settings.top_k or len(logits), len(logits)))
-        return values.cpu(), candidates.cpu()
+        return values.cpu().numpy().astype(np.float64), candidates.cpu().numpy()
 
-    def _survivors(self, values: Tensor) -> int:
+    def _survivors(self, values: NDArray[np.float64]) -> int:
         """How many of the sorted candidates pass top-p and min-p."""
-        odds = np.exp(values.numpy().astype(np.float64) - values[0].item())
+        odds = np.exp(values - values[0])
         count = int((odds >= self.settings.min_p).sum())
         if self.settings.top_p < 1:
             reached = np.searchsorted(odds.cumsum(), self.settings.top_p * odds.sum())

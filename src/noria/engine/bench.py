@@ -26,7 +26,7 @@ class Timing(NamedTuple):
 
 
 def time_pass(
-    model: Transformer, rows: int, depth: int, repeats: int, *, is_prompt: bool = False
+    model: Transformer, rows: int, depth: int, repeats: int, *, all_logits: bool = True
 ) -> float:
     """The mean of passes in a row, after `depth` tokens. A prompt needs only its last logits."""
     rng, sequence = random.Random(0), CachedSequence()
@@ -42,10 +42,10 @@ def time_pass(
         if depth:
             run(depth, depth - 1)
             model.cache.keep(sequence, range(depth))
-        for repeat in range(-1 if is_prompt else -WARM_UPS, repeats):
+        for repeat in range(-WARM_UPS, repeats):
             if repeat == 0:
                 start = time.perf_counter()
-            run(rows, rows - 1 if is_prompt else 0)
+            run(rows, 0 if all_logits else rows - 1)
         return (time.perf_counter() - start) / repeats
     finally:
         model.cache.trim(sequence, 0)
@@ -70,5 +70,5 @@ def time_passes(
         passes = [timing(rows, time_pass(model, rows, depth, repeats)) for rows in row_counts]
         if not prompt_tokens:
             return passes, None
-        seconds = time_pass(model, prompt_tokens, 0, max(repeats // 4, 1), is_prompt=True)
+        seconds = time_pass(model, prompt_tokens, 0, max(repeats // 4, 1), all_logits=False)
         return passes, timing(prompt_tokens, seconds)

@@ -1,11 +1,13 @@
 """The two kinds of device. Describing one imports nothing heavy; using it does."""
 
+import ctypes
 import importlib.util
 import os
 import re
 import shutil
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -52,7 +54,7 @@ class Cpu:
 class Gpu:
     threads: int
     index: int = 0
-    chunk_rows = 1024
+    chunk_rows = 2048
     tree_rows = 512
 
     @property
@@ -68,11 +70,10 @@ class Gpu:
         import torch
 
         from noria.kernels.triton.backend import TritonBackend
-        from noria.kernels.triton.tiles import Card
+        from noria.kernels.triton.tuning import tuned_card
 
-        facts = torch.cuda.get_device_properties(self.index)
-        card = Card.of(facts.multi_processor_count, facts.shared_memory_per_block_optin)
-        return TritonBackend(limits, torch.device(self.name), card)
+        device = torch.device(self.name)
+        return TritonBackend(limits, device, tuned_card(device, progress))
 
     def prepare(self, backend: Any, work: Callable[[], None], progress: Progress) -> None:
         """Compile and load every kernel that `work` would launch."""
@@ -117,9 +118,12 @@ def choose_device(name: str, threads: int | None) -> Device:
         raise NoriaError(f"{name!r} is not a device. Use auto, cpu, cuda or cuda:N.")
     if name == "cpu":
         return Cpu(threads)
+    index = int(match[1] or 0)
+    starting = threading.Thread(target=_start_driver, args=(index,))
+    starting.start()
     import torch
 
-    index = int(match[1] or 0)
+    starting.join()
     count = torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
     if name == "auto" and not count:
         if shutil.which("nvidia-smi") and not torch.version.cuda:
@@ -129,6 +133,14 @@ def choose_device(name: str, threads: int | None) -> Device:
     if obstacle:
         raise NoriaError(f"cuda:{index} cannot be used: {obstacle}. --device cpu runs without it.")
     return Gpu(threads, index)
+
+
+def _start_driver(index: int) -> None:
+    """This takes about as long as importing torch, and can happen meanwhile."""
+    with suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if not driver.cuInit(0):
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), index)
 
 
 def _obstacle(index: int) -> str | None:

@@ -52,7 +52,8 @@ class Transformer:
             self.cache.reserve(segment.sequence, len(segment.tokens))
         chunks = self._describer.describe(segments)
         first = chunks[0]
-        if self.plan.is_resident and len(first.tokens) <= REPLAYED_ROWS and not advance:
+        is_small = len(chunks) == 1 and len(first.tokens) <= REPLAYED_ROWS
+        if self.plan.is_resident and is_small and not advance:
             shape = (len(first.tokens), len(first.rows.segments), first.rows.longest)
             self._replays.run(shape, partial(self._run_chunk, *self._embedding(first), first.rows))
             return

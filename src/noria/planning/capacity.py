@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from noria.base.units import MIB
 from noria.formats.checkpoint import Checkpoint
 from noria.formats.config import Config
 from noria.kernels.interface import PAGE_TOKENS, Limits
 
 LOGIT_ROWS = 32
 """The head takes this many rows at a time."""
+MOST_WIDE_BYTES = 256 * MIB
 DRAFT_LEVELS = 32
 """A draft model grows a tree in at most this many passes."""
 
@@ -34,6 +36,12 @@ class Capacity:
     @property
     def pages(self) -> int:
         return math.ceil(self.cache_tokens / PAGE_TOKENS)
+
+
+def chunk_rows(config: Config, most: int) -> int:
+    """Rounding may depend on this, so it follows from the model and never from a budget."""
+    fitting = MOST_WIDE_BYTES // (8 * config.hidden_width)
+    return min(most, max(1 << fitting.bit_length() >> 1, LOGIT_ROWS))
 
 
 class Workspace(NamedTuple):

@@ -13,6 +13,7 @@ from noria.planning.capacity import (
     DRAFT_LEVELS,
     Capacity,
     cache_bytes,
+    chunk_rows,
     draft_width,
     limits,
     workspace,
@@ -146,7 +147,7 @@ def make_plan(
     for context in _contexts(checkpoint, budget, demand):
         tokens = round_up(context, PAGE_TOKENS) * demand.sequences
         capacity = Capacity(
-            context, tokens, tokens, device.chunk_rows,
+            context, tokens, tokens, min(tokens, chunk_rows(checkpoint.config, device.chunk_rows)),
             demand.tree_rows, demand.sequences, demand.adapters.rank,
         )  # fmt: skip
         overheads = _overheads(checkpoint, device, capacity)

@@ -14,7 +14,7 @@ from noria.base.units import MIB, round_up
 from noria.formats.checkpoint import Extent, TensorInfo
 from noria.planning.layout import ALIGNMENT
 
-READ_BYTES = 4 * MIB
+READ_BYTES = 8 * MIB
 READ_THREADS = 12
 
 

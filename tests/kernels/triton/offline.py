@@ -15,7 +15,7 @@ from noria.formats.tensor_types import TYPES
 from noria.kernels.interface import PAGE_TOKENS, Attention, Limits, Matrix, Rows
 from noria.kernels.triton.backend import TritonBackend
 from noria.kernels.triton.compiling import compile_all
-from noria.kernels.triton.tiles import Card
+from noria.kernels.triton.tiles import Card, Method
 
 
 class AbsentCard:
@@ -38,9 +38,9 @@ def work(backend):
 
     for kind in TYPES.values():
         backend.lookup(Matrix(x, kind, 16, 8192), numbers[0], 1.0, x[:4])
-        for rows in (1, 8, 1024):
+        for rows in (1, 8, 16, 1024):
             multiply(kind, rows, 1024, 8192)
-    for rows in (16, 32, 256):
+    for rows in (32, 256):
         for outputs, inputs in ((57344, 8192), (8192, 28672), (2048, 2048), (576, 576)):
             multiply(TYPES["Q4_K"], rows, outputs, inputs)
     backend.norm(x[:4, :256], x[0, :128], 1e-5)
@@ -60,7 +60,7 @@ def tensor_core_layouts(ir):
     """The layouts of the tensors on which `mma` instructions run."""
     lines = ir.splitlines()
     names = {
-        name for line in lines if "mma.sync" in line for name in re.findall(r"#\w+(?=>)", line)
+        name for line in lines if ".sync." in line for name in re.findall(r"#\w+(?=>)", line)
     }
     return [line.split(" = ", 1)[1] for line in lines if line.split(" ")[0] in names]
 
@@ -68,7 +68,8 @@ def tensor_core_layouts(ir):
 def main():
     triton.runtime.driver.set_active(AbsentCard())
     limits = Limits(rows=1024, inputs=28672, heads=64, head_width=256, keys=4096)
-    backend = TritonBackend(limits, torch.device("cpu"), Card.of(82, 101_376))
+    card = Card(82, (Method(8, False, False), Method(256, False, True), Method(1024, True, False)))
+    backend = TritonBackend(limits, torch.device("cpu"), card)
     for kernel in compile_all(backend.rehearse(lambda: work(backend)), 2, silent):
         facts = {"name": kernel.name, "shared": kernel.metadata.shared}
         print(json.dumps(facts | {"layouts": tensor_core_layouts(kernel.asm["ttgir"])}))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from noria.base.units import round_up
 from noria.formats.config import Activation
 from noria.kernels.codebooks import codebook
 from noria.kernels.interface import Attention, Limits, Matrix, Rows
@@ -28,6 +29,7 @@ class Woven(NamedTuple):
     rows: int
     width: int
     form: int
+    has_int8: bool
 
 
 class TritonBackend:
@@ -36,11 +38,12 @@ class TritonBackend:
         sizes = scratch_sizes(limits)
         self._operand = torch.zeros(sizes.operand // 2, dtype=torch.float16, device=device)
         self._slab = torch.empty(sizes.slab // 2, dtype=torch.float16, device=device)
-        self._factors = torch.empty(sizes.factors // 4, device=device)
-        self._parts = torch.empty(sizes.parts // 4, device=device)
+        self._extra = torch.zeros(sizes.extra // 4, device=device)
+        self._parts = self._slab.view(torch.float32)
         self._log_weights = torch.empty(sizes.log_weights // 4, device=device)
         self._codebooks: dict[str, Tensor] = {}
         self._capturing: tuple[torch.cuda.Stream, Any] | None = None
+        self._last_graph: torch.cuda.CUDAGraph | None = None
         self._rehearsed: list[Launch] | None = None
 
     def lookup(self, table: Matrix, ids: Tensor, scale: float, out: Tensor) -> None:
@@ -86,7 +89,7 @@ class TritonBackend:
             *shape, max(power_above(head), 16), layer.window, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        block = max(1024 // tile.splits, _RUN)
+        block = 1024 // tile.splits
         return self._weave(
             operands.merged,
             results,
@@ -109,11 +112,12 @@ class TritonBackend:
         column = 0
         for _, same_type in itertools.groupby(matrices, lambda matrix: matrix.type.name):
             together = list(same_type)
-            for launch in [[each] for each in together] if x.form == _ROWS else [together]:
+            expands = x.form == _ROWS and not _takes_int8(x, together[0])
+            for launch in [[each] for each in together] if expands else [together]:
                 assert all(matrix.inputs == x.width for matrix in launch)
                 outputs = sum(matrix.outputs for matrix in launch)
                 target = out if outputs == out.shape[1] else out[:, column : column + outputs]
-                if x.form == _ROWS:
+                if expands:
                     self._expand_and_multiply(x, launch[0], target, scale, add)
                 else:
                     self._decode_and_multiply(x, launch, target, scale, add)
@@ -146,6 +150,7 @@ class TritonBackend:
                 work()
             finally:
                 graph.capture_end()
+        self._last_graph = graph  # torch drops a pool with its last graph, and cannot revive it.
         return graph.replay
 
     def rehearse(self, work: Callable[[], None]) -> list[Launch]:
@@ -160,7 +165,7 @@ class TritonBackend:
 
     def close(self) -> None:
         self._codebooks.clear()
-        self._operand = self._slab = self._factors = self._parts = torch.empty(0)
+        self._operand = self._slab = self._extra = self._parts = torch.empty(0)
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         if self._rehearsed is None:
@@ -185,12 +190,13 @@ class TritonBackend:
         block: int = 1024,
         **options: Any,
     ) -> Woven:
-        form = _SHORTS if rows == 1 else _OCTETS if rows <= self._card.fused_rows else _ROWS
-        grid = (rows, math.ceil(width / block))
+        _, expands, int8 = self._card.method(rows)
+        form, int8 = (_ROWS if expands else _OCTETS, int8) if rows > 1 else (_SHORTS, False)
         self._launch(
-            kernel, grid, *source, width, self._operand, self._factors, form, block, **options
-        )
-        return Woven(rows, width, form)
+            kernel, (rows, math.ceil(round_up(width, _RUN) / block)),
+            *source, width, self._operand, self._extra, form, int8, block, **options,
+        )  # fmt: skip
+        return Woven(rows, width, form, int8)
 
     def _decode_and_multiply(
         self, x: Woven, matrices: Sequence[Matrix], out: Tensor, scale: float, add: bool
@@ -199,20 +205,22 @@ class TritonBackend:
         counts = [matrix.outputs for matrix in matrices]
         common = (
             *(matrix.data.data_ptr() for matrix in matrices), *absent, *counts, *absent,
-            *self._layout(matrices[0]), out, scale, int(add), self._operand,
+            *self._layout(matrices[0]), out, scale, int(add),
         )  # fmt: skip
         if x.form == _SHORTS:
-            one = tiles.one_row(self._card, sum(counts), x.width, kind.block_weights == 1)
+            one = tiles.one_row(self._card, sum(counts), x.width, kind.bytes_for(x.width))
             self._launch(
                 products.one_row, (sum(math.ceil(count / one.rows) for count in counts),),
-                *common, self._factors, *DECODERS[kind.name], *one, num_warps=one.lanes // 32,
+                *common, self._operand, self._extra, *DECODERS[kind.name], *one, num_warps=one.lanes // 32,
             )  # fmt: skip
             return
+        int8 = _takes_int8(x, matrices[0])
         tile = tiles.many_rows(self._card, sum(counts), x.width, x.rows)
         row_tiles = sum(math.ceil(count / (16 * tile.strips * tile.warps)) for count in counts)
         self._launch(
             products.many_rows, (math.ceil(x.rows / (8 * tile.octets)), row_tiles),
-            *common, out.stride(0), x.rows, *DECODERS[kind.name], *tile,
+            *common, self._extra if int8 else self._operand, out.stride(0), x.rows,
+            *DECODERS[kind.name], int8, *tile,
             num_warps=tile.splits * tile.warps,
         )  # fmt: skip
 
@@ -238,6 +246,10 @@ class TritonBackend:
             part, target = woven[:, run * _RUN : (run + runs) * _RUN], out[:, row : row + count]
             if self._rehearsed is None:
                 _product_in_fp32(part, slab.T, target, scale, add or run > 0)
+
+
+def _takes_int8(x: Woven, matrix: Matrix) -> bool:
+    return x.has_int8 and matrix.type.block_weights > 1
 
 
 def _product_in_fp32(x: Tensor, weights: Tensor, out: Tensor, scale: float, add: bool) -> None:

@@ -10,59 +10,86 @@ touch neighbouring bytes. A sum does not mind its order, so operands are *woven*
   padded with zeros.
 - `OCTETS`, for tensor cores: the same with eight rows interleaved,
   `[rows / 8, runs, 4, 8 rows, 4 groups, 8]`.
+
+With `INT8` the rows are stored a second time, as bytes scaled in groups of 32. Each run of eight
+rows is then: int8 `[2 pairs of groups, 8 rows, 4 lanes, 2 groups, 2 halves, 4]`, the fp32 scales
+`[8 rows, 4 groups]`, and the fp16 means `[8 rows, 4 groups, 2 halves]`.
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from noria.kernels.triton.words import Words
+
 RUN = constexpr(128)
 SHORTS, ROWS, OCTETS = constexpr(0), constexpr(1), constexpr(8)
+OCTET_RUN = constexpr(2048)
+BYTE_SCALES, BYTE_MEANS, BYTE_RUN = constexpr(1024), constexpr(1152), constexpr(1280)
+
+
+@triton.jit
+def _quantised(groups: tensor, at: tensor, LARGEST: constexpr) -> Words:
+    """Whole numbers, each group's scale, and what each half of a group sums to."""
+    scale = tl.max(tl.abs(groups), 1, keep_dims=True) / LARGEST
+    rounded = tl.floor(groups / tl.maximum(scale, 1e-30) + 0.5)
+    low = tl.sum(tl.where(at < 16, rounded, 0.0), 1, keep_dims=True) * scale
+    high = tl.sum(tl.where(at < 16, 0.0, rounded), 1, keep_dims=True) * scale
+    # A value that is not finite makes these sums NaN, and through the scale the product.
+    return rounded, scale + 0.0 * (low + high), low, high
 
 
 @triton.jit
 def _emit(
-    values: tensor, first: tensor, width: tensor, out: tensor, factors: tensor, FORM: constexpr
-) -> None:
+    values: tensor, first: tensor, width: tensor, out: tensor, extra: tensor,
+    FORM: constexpr, INT8: constexpr,
+) -> None:  # fmt: skip
     """Store the columns from `first` of this program's row; those past `width` must be zero."""
     GROUPS: constexpr = values.shape[0] // 32
     values = values.reshape(GROUPS, 32)
     group, at = first // 32 + tl.arange(0, GROUPS)[:, None], tl.arange(0, 32)[None, :]
+    row, runs = tl.program_id(0), tl.cdiv(width, RUN)
+    inside = group < runs * 4
     if FORM == SHORTS:
-        scale = tl.max(tl.abs(values), 1, keep_dims=True) / 32767.0
-        rounded = tl.floor(values / tl.maximum(scale, 1e-30) + 0.5)
+        rounded, scale, low, high = _quantised(values, at, 32767.0)
         inside = group * 32 < width
         shorts = rounded.to(tl.int16).to(tl.float16, bitcast=True)
         tl.store(out + (at // 8 * (width // 32) + group) * 8 + at % 8, shorts, inside)
-        # A value that is not finite makes these sums NaN, and through them the product.
-        low = tl.sum(tl.where(at < 16, rounded, 0.0), 1, keep_dims=True) * scale
-        high = tl.sum(tl.where(at < 16, 0.0, rounded), 1, keep_dims=True) * scale
-        tl.store(factors + group * 4, scale + 0.0 * (low + high), inside)
-        tl.store(factors + group * 4 + 1, low, inside)
-        tl.store(factors + group * 4 + 2, high, inside)
-        tl.store(factors + group * 4 + 3, low + high, inside)
+        tl.store(extra + group * 4, scale, inside)
+        tl.store(extra + group * 4 + 1, low, inside)
+        tl.store(extra + group * 4 + 2, high, inside)
+        tl.store(extra + group * 4 + 3, low + high, inside)
     else:
-        row, runs = tl.program_id(0), tl.cdiv(width, RUN)
         quarter = (row // FORM * runs + group // 4) * 4 + at // 8
         woven = ((quarter * FORM + row % FORM) * 4 + group % 4) * 8 + at % 8
-        tl.store(out + woven, values.to(tl.float16), group < runs * 4)
+        tl.store(out + woven, values.to(tl.float16), inside)
+    if INT8:
+        rounded, scale, low, high = _quantised(values, at, 127.0)
+        run = extra.to(tl.pointer_type(tl.int8)) + (row // 8 * runs + group // 4) * BYTE_RUN
+        lane = group % 4 // 2 * 32 + row % 8 * 4 + at % 16 // 4
+        tl.store(run + lane * 16 + group % 2 * 8 + at // 16 * 4 + at % 4, rounded.to(tl.int8), inside)
+        slot = run + (row % 8 * 4 + group % 4) * 4
+        tl.store((slot + BYTE_SCALES).to(tl.pointer_type(tl.float32)), scale, inside)
+        means = (slot + BYTE_MEANS).to(tl.pointer_type(tl.float16))
+        tl.store(means, (low / 16).to(tl.float16), inside)
+        tl.store(means + 1, (high / 16).to(tl.float16), inside)
 
 
 @triton.jit
 def plain(
     x: tensor, stride: tensor, width: tensor,
-    out: tensor, factors: tensor, FORM: constexpr, BLOCK: constexpr,
+    out: tensor, extra: tensor, FORM: constexpr, INT8: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     first = tl.program_id(1) * BLOCK
     columns = first + tl.arange(0, BLOCK)
     values = tl.load(x + tl.program_id(0) * stride + columns, columns < width, 0.0)
-    _emit(values, first, width, out, factors, FORM)
+    _emit(values, first, width, out, extra, FORM, INT8)
 
 
 @triton.jit
 def normed(
     weight: tensor, epsilon: tensor, x: tensor, stride: tensor, width: tensor,
-    out: tensor, factors: tensor, FORM: constexpr, BLOCK: constexpr,
+    out: tensor, extra: tensor, FORM: constexpr, INT8: constexpr, BLOCK: constexpr,
     WHOLE: constexpr,
 ) -> None:  # fmt: skip
     """Every program sums the whole row, so that one row can be spread over many of them."""
@@ -73,13 +100,13 @@ def normed(
     values = tl.load(row + columns, inside, 0.0) * tl.load(weight + columns, inside, 0.0)
     whole = tl.load(row + every, every < width, 0.0)
     values *= tl.rsqrt(tl.sum(whole * whole) / width + epsilon)
-    _emit(values, first, width, out, factors, FORM)
+    _emit(values, first, width, out, extra, FORM, INT8)
 
 
 @triton.jit
 def gated(
     x: tensor, stride: tensor, width: tensor,
-    out: tensor, factors: tensor, FORM: constexpr, BLOCK: constexpr,
+    out: tensor, extra: tensor, FORM: constexpr, INT8: constexpr, BLOCK: constexpr,
     GELU: constexpr,
 ) -> None:  # fmt: skip
     first = tl.program_id(1) * BLOCK
@@ -88,13 +115,13 @@ def gated(
     gate, up = tl.load(at, columns < width, 0.0), tl.load(at + width, columns < width, 0.0)
     # (1 + tanh(z)) / 2 is sigmoid(2z), and 1.5957... is 2 * sqrt(2 / pi).
     argument = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    _emit(gate * tl.sigmoid(argument) * up, first, width, out, factors, FORM)
+    _emit(gate * tl.sigmoid(argument) * up, first, width, out, extra, FORM, INT8)
 
 
 @triton.jit
 def merged(
     parts: tensor, log_weights: tensor, width: tensor,
-    out: tensor, factors: tensor, FORM: constexpr, BLOCK: constexpr,
+    out: tensor, extra: tensor, FORM: constexpr, INT8: constexpr, BLOCK: constexpr,
     SPLITS: constexpr, HEAD: constexpr,
 ) -> None:  # fmt: skip
     """Join the attention results of the pieces into which the context was split."""
@@ -106,4 +133,4 @@ def merged(
         logs = tl.load(log_weights + part * (width // HEAD) + columns // HEAD, columns < width, 0.0)
         weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
         values = tl.sum(values * weights, 0) / tl.sum(weights, 0)
-    _emit(values.reshape(BLOCK), first, width, out, factors, FORM)
+    _emit(values.reshape(BLOCK), first, width, out, extra, FORM, INT8)

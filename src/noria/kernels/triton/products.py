@@ -8,17 +8,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from noria.kernels.triton.operands import RUN
-from noria.kernels.triton.words import (
-    Words,
-    dot_bytes,
-    load_words,
-    pack_halves,
-    prefetch,
-    scale_bytes,
-    store_words,
-    tensor_core_step,
-)
+from noria.kernels.triton.operands import BYTE_RUN, OCTET_RUN, RUN
+from noria.kernels.triton.runs import as_halves, fp16_run, int8_run, load_run
+from noria.kernels.triton.words import Words, dot_bytes, load_words, store_words
 
 _UNSPECIALISED = ["a", "b", "c", "book", "a_rows", "b_rows", "c_rows", "row_bytes", "groups", "add"]
 
@@ -95,31 +87,13 @@ def one_row(
     _write(out + column + rows, scale * tl.sum(total, 1), rows < count, add)
 
 
-@triton.jit
-def _halves(
-    address: tensor, group: tensor, book: tensor, DECODE: constexpr, ZERO: constexpr
-) -> Words:
-    """A group as 16 words of two fp16."""
-    codes, scales, mins = DECODE(address, group, book)
-    pairs = ()
-    if len(scales) == 0:
-        for i in tl.static_range(16):
-            pairs += (pack_halves(codes[2 * i], codes[2 * i + 1]),)
-    for part in tl.static_range(len(scales)):
-        offset = -mins[part] if len(mins) else tl.zeros_like(scales[part])
-        scale, offset = pack_halves(scales[part], scales[part]), pack_halves(offset, offset)
-        for i in tl.static_range(part * 8 // len(scales), (part + 1) * 8 // len(scales)):
-            pairs += scale_bytes(codes[i], ZERO, scale, offset)
-    return pairs
-
-
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "stride", "tokens"])
 def many_rows(
     a: tl.int64, b: tl.int64, c: tl.int64, a_rows: tensor, b_rows: tensor, c_rows: tensor,
     book: tl.int64, row_bytes: tensor, groups: tensor, out: tensor, scale: tensor, add: tensor,
     octets: tensor, stride: tensor, tokens: tensor,
-    DECODE: constexpr, ZERO: constexpr,
-    STRIPS: constexpr, OCTETS: constexpr, SPLITS: constexpr, WARPS: constexpr, AHEAD: constexpr,
+    DECODE: constexpr, ZERO: constexpr, INT8: constexpr,
+    STRIPS: constexpr, OCTETS: constexpr, SPLITS: constexpr, WARPS: constexpr,
 ) -> None:  # fmt: skip
     """Decode in registers, straight into the tensor cores.
 
@@ -138,25 +112,22 @@ def many_rows(
     lower = matrix + tl.minimum(row + 8, count - 1).to(tl.int64) * row_bytes
     octet = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS)[None, :, None, None]
     runs = tl.cdiv(groups, 4)
-    lane_x = octets.to(tl.int64) + (octet * runs * (8 * RUN * 2) + thread % 32 * 16)
+    RUN_BYTES: constexpr = BYTE_RUN if INT8 else OCTET_RUN
+    first_run = octets.to(tl.int64) + (octet * runs + split) * RUN_BYTES
     zero = tl.zeros((STRIPS, OCTETS, SPLITS, WARPS * 32), tl.float32)
     totals = (zero, zero, zero, zero)
+    x = load_run(first_run, thread % 32, INT8)
     for start in range(0, runs, SPLITS):
         # Past the end of a row its last group repeats, and meets the operand's zeros.
         group = tl.minimum((start + split) * 4 + thread % 4, groups - 1)
-        if AHEAD:
-            next_group = tl.minimum(group + 4 * SPLITS * AHEAD, groups - 1)
-            ahead = (next_group * (row_bytes.to(tl.float32) / groups)).to(tl.int32)
-            prefetch(upper + ahead)
-            prefetch(lower + ahead)
-        above = _halves(upper, group, book, DECODE, ZERO)
-        below = _halves(lower, group, book, DECODE, ZERO)
-        for quarter in tl.static_range(4):
-            x = load_words(lane_x + (start + split) * (8 * RUN * 2) + quarter * 512, 4, 16)
-            for i in tl.static_range(4 * quarter, 4 * quarter + 4, 2):
-                totals = tensor_core_step(
-                    above[i : i + 2], below[i : i + 2], x[i % 4 : i % 4 + 2], totals
-                )
+        above, below = DECODE(upper, group, book), DECODE(lower, group, book)
+        if INT8:
+            totals = int8_run(above, below, x, totals, thread % 4, ZERO)
+        else:
+            totals = fp16_run(above, below, x, totals, ZERO)
+        # Loaded a turn early, or the assembler would wait for each piece in turn.
+        next_start = tl.minimum(start + SPLITS, runs - SPLITS)
+        x = load_run(first_run + next_start * RUN_BYTES, thread % 32, INT8)
     for i in tl.static_range(4):
         token, output = octet * 8 + thread % 4 * 2 + i % 2, row + i // 2 * 8
         at, inside = out + token * stride + column + output, (token < tokens) & (output < count)
@@ -173,7 +144,7 @@ def expand(
     lane = tl.minimum(tl.program_id(0) * LANES + tl.arange(0, LANES)[None, :], runs * 4 - 1)
     row = tl.minimum(tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], count - 1).to(tl.int64)
     group = tl.minimum(first * 4 + lane, groups - 1)
-    pairs = _halves(matrix + row * row_bytes, group, book, DECODE, ZERO)
+    pairs = as_halves(DECODE(matrix + row * row_bytes, group, book), ZERO)
     at = out.to(tl.int64) + (row * runs + lane // 4) * (RUN * 2) + lane % 4 * 16
     for quarter in tl.static_range(4):
         store_words(at + quarter * 64, pairs[4 * quarter : 4 * quarter + 4])

@@ -15,19 +15,20 @@ LIBRARY_BYTES = 48 * MIB
 
 class Scratch(NamedTuple):
     operand: int
-    factors: int
+    extra: int
+    """An operand's int8 form, or the factors of a single row."""
     slab: int
-    parts: int
+    """Expanded weights; between products, the parts of a split attention."""
     log_weights: int
 
 
 def scratch_sizes(limits: Limits) -> Scratch:
     inputs, parts = round_up(limits.inputs, 128), max(limits.rows, SPLIT_ROWS) * limits.heads
+    operand = round_up(limits.rows, 64) * inputs * 2
     return Scratch(
-        operand=round_up(limits.rows, 64) * inputs * 2,
-        factors=inputs // 2,
-        slab=min(inputs, SLAB_SIDE) ** 2 * 2,
-        parts=parts * limits.head_width * 4,
+        operand=operand,
+        extra=operand * 5 // 8,
+        slab=max(min(inputs, SLAB_SIDE) ** 2 * 2, parts * limits.head_width * 4),
         log_weights=parts * 4,
     )
 

@@ -10,19 +10,23 @@ from typing import NamedTuple
 from noria.kernels.triton.scratch import SPLIT_ROWS
 
 
+class Method(NamedTuple):
+    """How products of up to `rows` rows are done."""
+
+    rows: int
+    expands: bool
+    """Expand to fp16 for cuBLAS, instead of decoding in registers."""
+    int8: bool
+    """Quantised weights meet int8 activations. Float weights still go by `expands`."""
+
+
 @dataclass(frozen=True)
 class Card:
     multiprocessors: int
-    shared_bytes: int
-    """The most shared memory that one program may have."""
-    fused_rows: int
-    """Beyond this many rows, expanding to fp16 for cuBLAS beats decoding in registers."""
+    methods: tuple[Method, ...]
 
-    @classmethod
-    def of(cls, multiprocessors: int, shared_bytes: int) -> "Card":
-        # Cards with this much shared memory also have memory fast enough to make expanding cheap.
-        is_datacentre = shared_bytes > 128 * 1024
-        return cls(multiprocessors, shared_bytes, 128 if is_datacentre else 512)
+    def method(self, rows: int) -> Method:
+        return next((each for each in self.methods if rows <= each.rows), self.methods[-1])
 
 
 class OneRowTile(NamedTuple):
@@ -35,7 +39,6 @@ class ManyRowsTile(NamedTuple):
     octets: int
     splits: int
     warps: int
-    ahead: int
 
 
 class AttentionTile(NamedTuple):
@@ -54,20 +57,24 @@ def power_above(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
-def one_row(card: Card, outputs: int, inputs: int, is_float: bool) -> OneRowTile:
-    groups = inputs // 32
-    lanes = next((n for n in (128, 64) if -groups % n <= groups // 6), 32)
-    is_small = outputs * lanes < card.multiprocessors * 2048
-    return OneRowTile(2 if is_float or is_small else 4, lanes)
+def one_row(card: Card, outputs: int, inputs: int, row_bytes: int) -> OneRowTile:
+    """A warp for every two rows, or several warps where that would leave the card idle."""
+    rows_each = outputs / card.multiprocessors
+    if rows_each < 24 and inputs >= 8192:
+        return OneRowTile(2, 128)
+    # Under four bits a weight, instructions are the limit, and more rows share those for `x`.
+    return OneRowTile(4 if rows_each >= 100 and 2 * row_bytes < inputs else 2, 32)
 
 
 def many_rows(card: Card, outputs: int, inputs: int, tokens: int) -> ManyRowsTile:
-    octets = 1 if tokens <= 8 else 2 if tokens <= 16 else 4
-    rows_each = outputs * math.ceil(tokens / (8 * octets)) / card.multiprocessors
-    strips = 2 if octets > 1 and rows_each >= 30 else 1
-    warps = _power_below(rows_each / (48 * strips), 2)
-    splits = math.gcd(math.ceil(inputs / 128), 8 // warps)
-    return ManyRowsTile(strips, octets, splits, warps, 1)
+    """Where rows are many, warps share their activations; where few, they split the inputs."""
+    rows_each = outputs * math.ceil(tokens / 32) / card.multiprocessors
+    octets = 1 if tokens <= 8 else 2 if tokens <= 16 or rows_each < 24 else 4
+    strips = 2 if tokens > 32 and rows_each >= 200 else 1
+    warps = 2 if rows_each >= 100 and octets > 1 else 1
+    is_sparse = rows_each < 32 and (inputs >= 8192 or octets == 1)
+    splits = math.gcd(math.ceil(inputs / 128), 8 if is_sparse else 4 // warps)
+    return ManyRowsTile(strips, octets, splits, warps)
 
 
 def attention(

@@ -23,12 +23,12 @@ def _load_vector(address: tensor, COUNT: constexpr) -> Words:
             words += (tl.load(pointer + i),)
     elif COUNT == 4:
         words = tl.inline_asm_elementwise(
-            "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];",
+            "ld.global.nc.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];",
             "=r,=r,=r,=r,l", [address], (tl.uint32, tl.uint32, tl.uint32, tl.uint32), True, 1,
         )  # fmt: skip
     elif COUNT == 2:
         words = tl.inline_asm_elementwise(
-            "ld.global.nc.v2.b32 {$0, $1}, [$2];",
+            "ld.global.nc.L2::256B.v2.b32 {$0, $1}, [$2];",
             "=r,=r,l", [address], (tl.uint32, tl.uint32), True, 1,
         )  # fmt: skip
     else:
@@ -112,13 +112,6 @@ def store_words(address: tensor, words: "Words") -> None:
 
 
 @triton.jit
-def prefetch(address: tensor) -> None:
-    """Start the line at `address` on its way into L2."""
-    if not INTERPRETED:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
-
-
-@triton.jit
 def half(word: tensor) -> tensor:
     """The fp16 in the low 16 bits."""
     return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
@@ -187,36 +180,4 @@ def scale_bytes(codes: tensor, ZERO: constexpr, scale: tensor, offset: tensor) -
             sub.f16x2 a, a, $3; sub.f16x2 b, b, $3;
             fma.rn.f16x2 $0, a, $4, $5; fma.rn.f16x2 $1, b, $4, $5; }""",
             "=r,=r,r,r,r,r", [codes, bias, scale, offset], (tl.uint32, tl.uint32), True, 1,
-        )  # fmt: skip
-
-
-@triton.jit
-def _quad_products(a: tensor, b: tensor) -> tensor:
-    """`[..., 8, 8]`: the sum over the lanes of quad `i` of `a`, and of quad `j` of `b`."""
-    left = a.reshape(a.shape[0], 1, a.shape[2], a.shape[3] // 32, 8, 1, 4)
-    right = b.reshape(1, b.shape[1], b.shape[2], b.shape[3] // 32, 1, 8, 4)
-    return tl.sum(half(left) * half(right) + half(left >> 16) * half(right >> 16), 6)
-
-
-@triton.jit
-def tensor_core_step(upper: "Words", lower: "Words", x: "Words", totals: "Words") -> Words:
-    """One 16 x 8 x 16 product in every warp, with lanes along the last of four axes.
-
-    Each lane of quad `q` brings two words of fp16 from weight row `q` (`upper`), weight row
-    `q + 8` (`lower`) and token `q` (`x`). Lane `l` of that quad keeps the totals of those two rows
-    for tokens `2 * l` and `2 * l + 1`.
-    """
-    if INTERPRETED:
-        sums = ()
-        for rows in (upper, lower):
-            square = _quad_products(rows[0], x[0]) + _quad_products(rows[1], x[1])
-            sums += tl.split(square.reshape(*totals[0].shape, 2))
-        return [totals[i] + sums[i] for i in range(4)]
-    else:
-        return tl.inline_asm_elementwise(
-            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
-            "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-            (upper[0], lower[0], upper[1], lower[1]) + x + totals,  # noqa: RUF005
-            (tl.float32, tl.float32, tl.float32, tl.float32), False, 1,
         )  # fmt: skip

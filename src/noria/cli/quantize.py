@@ -1,0 +1,34 @@
+"""`noria quantize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from noria.base.errors import NoriaError
+from noria.base.units import format_size
+from noria.cli.arguments import Json
+from noria.cli.console import Bars, note, print_json
+from noria.quantizing.recipes import RECIPES, find_recipe
+
+
+def quantize(
+    model: str,
+    out: Annotated[Path | None, typer.Argument(metavar="OUT.gguf", help="A new file.")] = None,
+    recipe: Annotated[str, typer.Option("--type", help=f"{', '.join(RECIPES)}.")] = "Q4_K_M",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    as_json: Json = False,
+) -> None:
+    """Write a model as a smaller GGUF."""
+    if out is None:
+        raise NoriaError("name the file to write: noria quantize MODEL OUT.gguf")
+    find_recipe(recipe)  # A misspelt type should not wait for a download.
+
+    from noria.formats.sources import open_checkpoint
+    from noria.quantizing import convert
+
+    bars = Bars()
+    convert.quantize(open_checkpoint(model, progress=bars), out, recipe, device=device, progress=bars)
+    if as_json:
+        print_json({"path": str(out), "size": out.stat().st_size})
+    note(f"wrote {out}: {format_size(out.stat().st_size)}")

@@ -1,0 +1,124 @@
+"""Measure, once for each card, which way of multiplying is fastest at each row count.
+
+Consumer cards have four times the rate in int8 that they have in fp16 with fp32 sums, and memory
+too slow to expand weights cheaply. Datacentre cards are the other way round.
+"""
+
+import hashlib
+import json
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import triton
+
+from noria.base.errors import warn
+from noria.base.folders import cache_folder
+from noria.base.progress import Progress
+from noria.formats.tensor_types import TYPES
+from noria.kernels.interface import SLACK_BYTES, Limits, Matrix
+from noria.kernels.triton.backend import TritonBackend
+from noria.kernels.triton.compiling import compile_all
+from noria.kernels.triton.tiles import Card, Method
+
+TRIED_ROWS = (16, 32, 64, 128, 256, 1024)
+MOST_EXACT_ROWS = 15
+INT8_HANDICAP = 1.15
+"""int8 activations are less exact, so they must be clearly faster."""
+WAYS = {"fp16": (False, False), "cublas": (True, False), "int8": (False, True)}
+
+
+def graph_seconds(backend: TritonBackend, work: Callable[[], None]) -> float:
+    """The device's time for `work`, without the host's."""
+    work()
+    replay, best = backend.capture(work), math.inf
+    for _ in range(4):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        replay()
+        start.record()
+        replay()
+        end.record()
+        end.synchronize()
+        best = min(best, start.elapsed_time(end) / 1e3)
+    return best
+
+
+def time_products(
+    device: torch.device, type_name: str, outputs: int, inputs: int, row_counts: tuple[int, ...],
+    progress: Progress, ways: tuple[str, ...] = tuple(WAYS),
+) -> dict[str, dict[int, float]]:  # fmt: skip
+    """Seconds for each way and row count."""
+    size = TYPES[type_name].bytes_for(outputs * inputs)
+    # Bytes under 40 make every fp16 scale small and finite.
+    data = torch.randint(40, (size + SLACK_BYTES,), dtype=torch.uint8, device=device)
+    matrices = [Matrix(data, TYPES[type_name], outputs, inputs)]
+    x = torch.randn(max(row_counts), inputs, device=device)
+    out = torch.empty(max(row_counts), outputs, device=device)
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    seconds: dict[str, dict[int, float]] = {}
+    for way in ways:
+        card = Card(multiprocessors, (Method(0, *WAYS[way]),))
+        backend = TritonBackend(Limits(len(x), inputs, 1, 2, 0), device, card)
+
+        def product(rows: int, backend: TritonBackend = backend) -> None:
+            backend.multiply(backend.operand(x[:rows]), matrices, out[:rows])
+
+        launches = [each for rows in row_counts for each in backend.rehearse(partial(product, rows))]
+        compile_all(launches, len(row_counts), progress)
+        seconds[way] = {}
+        for rows in row_counts:
+            work = partial(backend.multiply, backend.operand(x[:rows]), matrices, out[:rows])
+            seconds[way][rows] = graph_seconds(backend, work)
+    return seconds
+
+
+def choose_methods(seconds: dict[str, dict[int, float]]) -> tuple[Method, ...]:
+    methods = [Method(MOST_EXACT_ROWS, expands=False, int8=False)]
+    for rows in TRIED_ROWS:
+        fp16, cublas, int8 = (seconds[way][rows] for way in WAYS)
+        methods.append(Method(rows, cublas < fp16, int8 * INT8_HANDICAP < min(fp16, cublas)))
+    return tuple(methods)
+
+
+def remembered(path: Path, measure: Callable[[], tuple[Method, ...]]) -> tuple[Method, ...]:
+    """Rounding depends on the methods, so the first result stands, even against a second process."""
+    if methods := _read(path):
+        return methods
+    methods = measure()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:
+            json.dump(methods, file)
+            file.flush()
+            if not _read(path):
+                path.unlink(missing_ok=True)
+                os.link(file.name, path)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        warn(f"cannot write {path} ({error.strerror}), so the GPU is measured again at each start.")
+    return _read(path) or methods
+
+
+def _read(path: Path) -> tuple[Method, ...]:
+    try:
+        rows = json.loads(path.read_text())
+        return tuple(Method(int(most), bool(expands), bool(int8)) for most, expands, int8 in rows)
+    except (OSError, ValueError, TypeError):
+        return ()
+
+
+def tuned_card(device: torch.device, progress: Progress) -> Card:
+    facts = torch.cuda.get_device_properties(device)
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    key = hashlib.sha256(repr((facts.name, torch.__version__, triton.__version__, sources)).encode())
+    methods = remembered(
+        cache_folder() / "tuning" / f"{key.hexdigest()[:24]}.json",
+        lambda: choose_methods(time_products(device, "Q4_K", 8192, 4096, TRIED_ROWS, progress)),
+    )
+    torch.cuda.empty_cache()
+    return Card(facts.multi_processor_count, methods)
