@@ -95,6 +95,9 @@ class Parts:
             "triton or cuda or gpu",
         ]
         subprocess.run(command, cwd=HERE.parent, check=True, stdout=sys.stderr)
+        families = [*command[:-2], "tests/model/test_families.py"]
+        on_gpu = os.environ | {"NORIA_TEST_DEVICE": "cuda"}
+        subprocess.run(families, cwd=HERE.parent, check=True, stdout=sys.stderr, env=on_gpu)
         report("GPU tests", "pass")
 
     def ram(self) -> None:
@@ -103,7 +106,8 @@ class Parts:
         report("streamed in each pass", f"{bench['streamed']['ram'] / 1e9:.2f} GB")
         report(
             "pass of 1 row",
-            f"{one['seconds']:.3f} s, {1 / one['share']:.3f}x the link's time at {link / 1e9:.1f} GB/s",
+            f"{one['seconds']:.3f} s, {1 / one['share']:.3f}x the link's time "
+            f"at {link / 1e9:.1f} GB/s",
         )
         report(
             "pass of 256 rows",

@@ -120,6 +120,7 @@ def main() -> None:
             result["digest"] = digest_logits(engine)
         if nodes:
             result |= time_steps(engine, source, args.repeats)
+            result["pass_s"] = time_pass(engine.model, NODES + 1, 0, 2)
         else:
             result["pass_s"] = time_pass(engine.model, 1, 0, args.repeats)
         result["unplanned_vram"] = torch.cuda.max_memory_allocated() - plan.home_bytes

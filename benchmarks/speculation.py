@@ -1,19 +1,24 @@
 """Speculation on real models: tokens a pass, exactness, and wall-clock speed.
 
     python benchmarks/speculation.py passes TARGET DRAFT [--device cuda]
-    python benchmarks/speculation.py clock TARGET [--ram 700M] [--drafts auto OTHER.gguf]
+    python benchmarks/speculation.py clock TARGET DRAFT.gguf [--ram 700M]
 
 The prompts in prompts.jsonl were written by a language model.
 """
 
 import argparse
+import itertools
 import json
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
 import torch
 
 import noria
@@ -43,7 +48,9 @@ def answers(model: str, **options: Any) -> list[noria.Completion]:
 @contextmanager
 def replays(model: str, device: str) -> Iterator[Callable[..., Iterator[tuple[Sampler, Any]]]]:
     """A function that gives the sampler and the logits before each token of a known answer."""
-    plan = Planner.here(Source(model), LoadOptions(device=device, ctx_size=1024, draft="none")).plan()
+    plan = Planner.here(
+        Source(model), LoadOptions(device=device, ctx_size=1024, draft="none")
+    ).plan()
     with closing(load_transformer(plan)) as transformer:
 
         def replay(answer: noria.Completion, temp: float) -> Iterator[tuple[Sampler, Any]]:
@@ -124,38 +131,44 @@ def passes(args: argparse.Namespace) -> None:
             print(f"temperature {temp}: a change of {margin:.3f} in one logit decides it")
 
 
-def clock(args: argparse.Namespace) -> None:
-    """All drafters take each prompt in turn, so that a drifting machine slows them alike."""
-    drafts = ["none", *args.drafts]
+def scrambled(draft: Path, folder: Path) -> Path:
+    """A copy of a GGUF with every matrix's rows shuffled: as costly, and of no use."""
+    copy, rng = shutil.copy(draft, folder / "random weights.gguf"), np.random.default_rng(0)
+    for tensor in gguf.GGUFReader(copy, "r+").tensors:
+        tensor.data[:] = rng.permutation(tensor.data)
+    return copy
+
+
+def clock(args: argparse.Namespace, folder: Path) -> None:
+    """Each answer starts from a fresh load, and drafters take turns in case the machine drifts."""
+    drafts = ["none", "auto", scrambled(args.draft, folder)]
     seconds, tokens = dict.fromkeys(drafts, 0.0), {draft: [] for draft in drafts}
-    models = {d: noria.load(args.target, draft=d, ram=args.ram, device=args.device) for d in drafts}
-    for prompt in PROMPTS[:-1:2]:
-        for draft, model in models.items():
+    for prompt, draft in itertools.product(PROMPTS[:-1], drafts):
+        with noria.load(args.target, draft=draft, ram=args.ram, device=args.device) as model:
             start = time.perf_counter()
-            tokens[draft] += model.generate(prompt["prompt"], max_tokens=args.n, seed=0).token_ids
+            tokens[draft] += model.generate(prompt["prompt"], max_tokens=TOKENS, seed=0).token_ids
             seconds[draft] += time.perf_counter() - start
     print("| draft | tokens/s, prompt included | against none | same tokens |\n|---|---|---|---|")
-    for draft, model in models.items():
-        model.close()
+    for draft in drafts:
         rate, gain = len(tokens[draft]) / seconds[draft], seconds["none"] / seconds[draft]
-        print(f"| {Path(draft).name} | {rate:.2f} | {gain:.2f}x | {tokens[draft] == tokens['none']} |")
+        is_same = tokens[draft] == tokens["none"]
+        print(f"| {Path(draft).stem} | {rate:.2f} | {gain:.2f}x | {is_same} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    commands = parser.add_subparsers(required=True)
-    of_passes, of_clock = commands.add_parser("passes"), commands.add_parser("clock")
-    for command, run in ((of_passes, passes), (of_clock, clock)):
-        command.add_argument("target")
-        command.add_argument("--device", default="auto")
-        command.set_defaults(run=run)
-    of_passes.add_argument("draft")
-    of_passes.add_argument("--nodes", type=int, nargs="+", default=[16, 64, 256])
-    of_clock.add_argument("--ram")
-    of_clock.add_argument("--drafts", nargs="+", default=["auto"])
-    of_clock.add_argument("-n", type=int, default=TOKENS)
+    parser.add_argument("part", choices=["passes", "clock"])
+    parser.add_argument("target")
+    parser.add_argument("draft", type=Path)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--nodes", type=int, nargs="+", default=[16, 64, 256], help="for passes")
+    parser.add_argument("--ram", help="for clock")
     args = parser.parse_args()
-    args.run(args)
+    if args.part == "passes":
+        passes(args)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        clock(args, Path(folder))
 
 
 if __name__ == "__main__":

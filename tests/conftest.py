@@ -1,5 +1,8 @@
 import os
 
+# Several test processes share the cores, so idle threads must not spin. Set before torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import synthetic
 import torch

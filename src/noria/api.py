@@ -53,7 +53,7 @@ class Model:
         self._engine: Engine | None = engine
 
     def generate(self, prompt: str, **options: Any) -> Completion:
-        """Answer a prompt. The options are those of `noria run`, such as `max_tokens` and `temp`."""
+        """Answer a prompt, with the options of `noria run`, such as `max_tokens` and `temp`."""
         stream = self.stream(prompt, **options)
         for _ in stream:
             pass

@@ -151,7 +151,7 @@ def test_padding_is_no_mismatch(target, padded):
 
 
 def gullible_walk(tree, logits, sampler):
-    """A wrong verification: it takes the first drafted child whenever the target finds it likely."""
+    """A wrong verification: it takes a drafted child whenever the target finds it likely."""
     node = ROOT
     while node is not None:
         token = sampler.draw(logits(node))

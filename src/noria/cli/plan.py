@@ -30,9 +30,17 @@ class Machine(Options):
     tflops: float | None = option(None, float, "The rate of arithmetic.", within=(0.001, math.inf))
 
     def correct(self, rates: Rates) -> Rates:
+        if not rates.link and (self.link_rate or self.vram_rate):
+            raise NoriaError(
+                "those rates are a GPU's, and this plan has none. Add --gpu or --vram."
+            )
         memory = self.vram_rate if rates.link else self.ram_rate
-        link = self.link_rate if rates.link else None
-        given = {"link": link, "disk": self.disk_rate, "ram": self.ram_rate, "memory": memory}
+        given = {
+            "link": self.link_rate,
+            "disk": self.disk_rate,
+            "ram": self.ram_rate,
+            "memory": memory,
+        }
         changes = {name: _parse_rate(rate) for name, rate in given.items() if rate is not None}
         return replace(rates, **changes, flops=self.tflops * 1e12 if self.tflops else rates.flops)
 
@@ -72,7 +80,7 @@ def plan(model: str, options: LoadOptions, machine: Machine, as_json: Json = Fal
     lines += [f"rates ({origin}): {plan_view.describe_rates(rates)}", ""]
     lines.append("predicted tokens/s   tokens a pass   tree   draft")
     lines += [
-        f"{row['tokens_per_s']:18.2f}{row['tokens_per_pass']:16.1f}{row['nodes']:7}   {row['draft']}"
+        "{tokens_per_s:18.2f}{tokens_per_pass:16.1f}{nodes:7}   {draft}".format(**row)
         for row in drafts
     ]
     if len(drafts) > 1:

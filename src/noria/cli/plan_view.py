@@ -45,7 +45,8 @@ def picture(plan: Plan, budget: Budget) -> str:
     budgets = {Tier.VRAM: budget.vram, Tier.RAM: budget.ram}
     for tier in _tiers(plan):
         filled = round(BAR_WIDTH * plan.weight_bytes(tier) / total)
-        line = f"{_LABELS[tier]:<5}{'█' * filled:░<{BAR_WIDTH}} {format_size(plan.weight_bytes(tier)):>9}"
+        size = format_size(plan.weight_bytes(tier))
+        line = f"{_LABELS[tier]:<5}{'█' * filled:░<{BAR_WIDTH}} {size:>9}"
         if limit := budgets.get(tier):
             line += f" of a budget of {format_size(limit)}"
         lines.append(line)

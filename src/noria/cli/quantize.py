@@ -28,7 +28,9 @@ def quantize(
     from noria.quantizing import convert
 
     bars = Bars()
-    convert.quantize(open_checkpoint(model, progress=bars), out, recipe, device=device, progress=bars)
+    convert.quantize(
+        open_checkpoint(model, progress=bars), out, recipe, device=device, progress=bars
+    )
     if as_json:
         print_json({"path": str(out), "size": out.stat().st_size})
     note(f"wrote {out}: {format_size(out.stat().st_size)}")

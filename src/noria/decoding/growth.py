@@ -94,6 +94,10 @@ class Growth:
         self._log_chances.index_copy_(0, rows, scores)
         self._untaken.index_copy_(0, rows, scores)
 
+    def promise(self, width: int) -> float:
+        """How likely the next level is to hold a kept node. This waits for the device."""
+        return self._untaken.view(-1).topk(width).values.exp().sum().item()
+
     def take(self, width: int) -> None:
         """Make the best `width` candidates the rows of the next level."""
         log_chances, taken = self._untaken.view(-1).topk(width, sorted=False)
@@ -103,7 +107,9 @@ class Growth:
         ancestry = self._lineage[parents].scatter_(1, rows[:, None] - 1, depths[:, None].byte())
         self._lineage.index_copy_(0, rows, ancestry)
         self._depths.index_copy_(0, rows, depths)
-        self._recent.index_copy_(0, rows, torch.cat([self._recent[parents, 1:], tokens[:, None]], 1))
+        self._recent.index_copy_(
+            0, rows, torch.cat([self._recent[parents, 1:], tokens[:, None]], 1)
+        )
         self._sources.index_copy_(0, rows, taken)
         self._level_rows[:width] = rows
         self._level_log_chances[:width, 0] = log_chances

@@ -25,6 +25,7 @@ class ModelDrafter:
         self._sequence = CachedSequence()
         self._sampler: Sampler
         self._grown: Grown | None = None
+        self.levels_grown = 0
 
     @property
     def backlog(self) -> int:
@@ -50,17 +51,19 @@ class ModelDrafter:
         model, growth, width = self.model, self._growth, shape.width
         last_row = (self.backlog - 1) % model.plan.capacity.pass_rows
         self.read(self.backlog)
-        new_rows = (shape.levels - 1) * width
-        model.cache.reserve(self._sequence, new_rows)
+        model.cache.reserve(self._sequence, (shape.levels - 1) * width)
         growth.plant(self._sequence, self._sampler, width, self.record.doubt)
         level, logits = growth.level(width), model.head(last_row, 1)
-        for _ in range(shape.levels - 1):
-            self._replays.run((len(logits), 0), partial(growth.offer, logits))
+        self._replays.run((1, 0), partial(growth.offer, logits))
+        self.levels_grown = 1
+        while self.levels_grown < shape.levels:
+            if shape.least_chance and growth.promise(width) < shape.least_chance:
+                break
             self._replays.run((0, width), partial(growth.take, width))
             model.forward_on_device(*level)
-            logits = model.head(0, width)
-        self._replays.run((len(logits), 0), partial(growth.offer, logits))
-        self._grown = growth.harvest(1 + new_rows)
+            self._replays.run((width, 0), partial(growth.offer, model.head(0, width)))
+            self.levels_grown += 1
+        self._grown = growth.harvest(1 + (self.levels_grown - 1) * width)
         return _likeliest(self._grown, self._sampler.tokens[-1], shape.nodes)
 
     def learn(self) -> None:

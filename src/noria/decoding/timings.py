@@ -8,8 +8,11 @@ _TRUSTED_AFTER = 3
 
 
 class Timings:
-    def __init__(self) -> None:
+    def __init__(self, *, has_floor: bool = False) -> None:
+        """With a floor, as in a streamed pass, time is flat up to some size and then grows."""
+        self._has_floor = has_floor
         self._samples: dict[int, deque[float]] = {}
+        self._best: dict[int, float] = {}
         self._sizes: list[int] = []
         self._seconds: list[float] = []
 
@@ -21,27 +24,29 @@ class Timings:
         return self._sizes[-1]
 
     def record(self, size: int, seconds: float) -> None:
-        self._samples.setdefault(size, deque(maxlen=5)).append(seconds)
-        self._sizes, self._seconds = [], []
-        for each in sorted(self._samples):
-            best = min(self._samples[each])
-            # Work is no slower than doing a smaller size several times over...
-            if self._sizes:
-                best = min(best, self._seconds[-1] * each / self._sizes[-1])
-            self._sizes.append(each)
-            self._seconds.append(best)
-        # ...nor than a larger size; and a size gets the benefit of the doubt until it is trusted.
+        samples = self._samples.setdefault(size, deque(maxlen=5))
+        samples.append(seconds)
+        # Bad news about a size is believed only once it repeats, or it would never be tried again.
+        is_doubtful = len(samples) < _TRUSTED_AFTER and len(self._best) > 1
+        if is_doubtful and min(samples) > self(size):
+            return
+        self._best[size] = min(samples)
+        self._sizes = sorted(self._best)
+        self._seconds = [self._best[each] for each in self._sizes]
+        # Work is no slower than a smaller size done several times over, nor than a larger size.
+        for index in range(1, len(self._sizes)):
+            repeated = self._seconds[index - 1] * self._sizes[index] / self._sizes[index - 1]
+            self._seconds[index] = min(self._seconds[index], repeated)
         for index in reversed(range(len(self._sizes) - 1)):
             self._seconds[index] = min(self._seconds[index : index + 2])
-            if index and len(self._samples[self._sizes[index]]) < _TRUSTED_AFTER:
-                between = self._on_line(index - 1, index + 1, self._sizes[index])
-                self._seconds[index] = min(self._seconds[index], between)
 
     def __call__(self, size: int) -> float:
-        """Outside what was measured the estimate is hopeful, so that it gets measured."""
+        """Where nothing was measured the estimate is hopeful, so that it gets measured."""
         index = bisect.bisect_left(self._sizes, size)
         if index == 0:
             return self._seconds[0] * max(size / self._sizes[0], 0.7)
+        if index < len(self._sizes) and self._has_floor:
+            return max(self._seconds[index - 1], self._seconds[index] * size / self._sizes[index])
         if index < len(self._sizes):
             return self._on_line(index - 1, index, size)
         return self._on_line(0, index - 1, size) if index > 1 else self._seconds[0]

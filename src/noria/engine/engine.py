@@ -15,6 +15,7 @@ from noria.decoding.model_drafter import ModelDrafter
 from noria.decoding.speculator import Speculator
 from noria.decoding.tree import TokenTree, walk
 from noria.engine.answer import Answer
+from noria.engine.bench import time_pass
 from noria.engine.results import Completion
 from noria.model.cache import CachedSequence
 from noria.model.loading import load_transformer
@@ -23,6 +24,7 @@ from noria.planning.placement import Tier
 from noria.planning.plan import Plan
 
 LONG_PROMPT = 64
+CAPTURED_AHEAD = 16
 HEAD_ROWS = 4
 """A walk visits few of a tree's rows, so their logits are computed on demand, in such blocks."""
 
@@ -44,6 +46,8 @@ class Engine:
         self._is_open = True
         # Threads and pinned memory must end before the memory does, even if nobody closes this.
         self._close_weights = weakref.finalize(self, self.model.weights.close)
+        if plan.is_bound_by_launches:
+            self._capture_small_passes()
 
     def stream(self, answer: Answer) -> Generator[str, None, Completion]:
         """The text of each pass. Closing the generator abandons the answer."""
@@ -69,6 +73,13 @@ class Engine:
                 self.model.close()
                 del self.model
                 self.plan.device.release_memory()
+
+    def _capture_small_passes(self) -> None:
+        """In a short answer, capturing these would take back what small trees bring."""
+        with self.plan.device.current():
+            for rows in self.speculator.ladder if self.speculator else [1]:
+                if rows <= min(CAPTURED_AHEAD, self.plan.capacity.context):
+                    time_pass(self.model, rows, depth=0, repeats=1)
 
     def _advance(self, sequence: CachedSequence, answer: Answer) -> str:
         with self._working, self.plan.device.current():

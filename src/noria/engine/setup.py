@@ -9,13 +9,13 @@ from noria.base.progress import Progress, silent
 from noria.base.units import format_size
 from noria.engine.drafts import Partner, incompatibility, local_candidates, usual_partner
 from noria.engine.sources import Source
-from noria.kernels.devices import Device, Gpu, choose_device
+from noria.kernels.devices import Device, choose_device
 from noria.planning.adapters import open_adapters
 from noria.planning.costs import forecast
 from noria.planning.memory import budget_for
 from noria.planning.placement import Tier
 from noria.planning.plan import Budget, BudgetError, Demand, Plan, make_plan
-from noria.planning.rates import TYPICAL_CPU, TYPICAL_GPU, Rates
+from noria.planning.rates import Rates, typical_rates
 from noria.planning.storage import slow_place
 
 LEAST_GAIN = 1.15
@@ -77,8 +77,7 @@ class Planner:
         if choice in ("none", "ngram"):
             plan = self.with_draft(None)
         elif choice == "auto":
-            typical = TYPICAL_GPU if isinstance(self.device, Gpu) else TYPICAL_CPU
-            plan = self._with_best_draft(rates or typical, progress, may_fetch)
+            plan = self._with_best_draft(rates or typical_rates(self.device), progress, may_fetch)
         else:
             plan = self._with_named_draft(Source(choice, self.options.tokenizer_rule, progress))
         reason = slow_place(self.source.file)
@@ -111,9 +110,7 @@ class Planner:
         return plain
 
     def _would_help(self, partner: Partner, plain: Plan) -> bool:
-        placed = plain.placement.tiers
-        layers = plain.layout.layer_matrices
-        yielding = sum(info.size for info in layers if placed[info.name] is plain.placement.home)
+        yielding = plain.placement.bytes_in(plain.placement.home, plain.layout.layer_matrices)
         room = yielding + self.budget.room - plain.home_bytes
         is_slow = not plain.is_resident or plain.layout.bytes_per_pass > 8 * partner.size
         return is_slow and room > 1.5 * partner.size

@@ -16,7 +16,7 @@ from noria.formats.vocabulary import GgufVocabulary
 
 
 def open_gguf(path: Path) -> Checkpoint:
-    header = _joined_header(path)
+    header = joined_header(path)
     metadata, first = header.metadata, header.metadata.source
     if metadata.get("general.type") == "adapter":
         raise NoriaError(f"{first} is an adapter. Give its base model, and this file as --lora.")
@@ -29,7 +29,7 @@ def open_gguf(path: Path) -> Checkpoint:
     return Checkpoint(name, first, config, _vocabulary(metadata), tensors)
 
 
-def _joined_header(path: Path) -> GgufHeader:
+def joined_header(path: Path) -> GgufHeader:
     spellings = (
         [path.with_name(name) for name in siblings(path.name, pad)] for pad in (False, True)
     )

@@ -6,8 +6,8 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -26,6 +26,8 @@ class Cpu:
     """Longer passes are looped over inside each layer."""
     tree_rows = 64
     """The largest tree that is worth trying unasked."""
+    is_synchronous = True
+    """Whether the host can look at a result at no cost."""
 
     def scratch_bytes(self, limits: Limits) -> int:
         from noria.kernels.cpu.scratch import scratch_bytes
@@ -56,6 +58,7 @@ class Gpu:
     index: int = 0
     chunk_rows = 2048
     tree_rows = 512
+    is_synchronous = False
 
     @property
     def name(self) -> str:
@@ -86,10 +89,17 @@ class Gpu:
         square = torch.ones(256, 256, dtype=torch.float16, device=self.name)
         torch.mm(square, square, torch.float32).topk(2)  # cuBLAS and torch load theirs when used.
 
-    def current(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def current(self) -> Iterator[None]:
         import torch
 
-        return torch.cuda.device(self.index)
+        try:
+            with torch.cuda.device(self.index):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise NoriaError(
+                "the GPU ran out of memory, perhaps to another program. Close it, or lower --vram."
+            ) from error
 
     def synchronize(self) -> None:
         """Wait for the arithmetic queued so far, but not for the ring's copies."""

@@ -1,7 +1,7 @@
 """LoRA adapters, kept on the device and applied beside the base's weights."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,6 @@ class Factors(NamedTuple):
     a: Matrix
     b: Matrix
     scale: float
-
-
-_Floats: TypeAlias = NDArray[np.float32]
 
 
 class LowRank:
@@ -67,6 +64,6 @@ def _join(updates: Sequence[Update], device: torch.device) -> Factors:
     return Factors(_in_fp16(a / a_size, device), _in_fp16(b / b_size, device), a_size * b_size)
 
 
-def _in_fp16(values: _Floats, device: torch.device) -> Matrix:
+def _in_fp16(values: NDArray[Any], device: torch.device) -> Matrix:
     data = np.pad(values.astype(np.float16).ravel().view(np.uint8), (0, SLACK_BYTES))
     return Matrix(torch.from_numpy(data).to(device), TYPES["F16"], *values.shape)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -80,7 +80,8 @@ class Describer:
 
     def describe(self, segments: Sequence[Segment]) -> list[Chunk]:
         positions = self._write_trees(segments)
-        chunks, fields, first_row, used = [], [], 0, 0
+        fields: list[Any] = []
+        chunks, first_row, used = [], 0, 0
         for pieces in _cut(segments, self._capacity.chunk_rows):
             tokens: list[int] = []
             owners, described = [], []

@@ -8,7 +8,7 @@ from noria.planning.plan import Plan
 from noria.planning.rates import Rates
 from noria.planning.trees import Shape, best_shape, expected_tokens
 
-KERNEL_EFFICIENCY = 0.65
+KERNEL_EFFICIENCY = 0.75
 """The share of a device's memory rate and arithmetic that kernels are taken to reach."""
 LAYER_SECONDS = 40e-6
 CHOOSING_SECONDS = 400e-6
@@ -34,7 +34,7 @@ def limit_seconds(plan: Plan, rates: Rates, rows: int) -> dict[str, float]:
 
 def pass_seconds(plan: Plan, rates: Rates, rows: int) -> float:
     limits = limit_seconds(plan, rates, rows)
-    kernels = max(limits["memory"], limits["arithmetic"]) / KERNEL_EFFICIENCY
+    kernels = (limits["memory"] + limits["arithmetic"]) / KERNEL_EFFICIENCY
     launches = len(plan.checkpoint.config.layers) * LAYER_SECONDS
     return max(limits["disk"], limits["link"], kernels + launches)
 

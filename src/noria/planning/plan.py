@@ -85,6 +85,11 @@ class Plan:
         return not self.placement.ring_bytes
 
     @property
+    def is_bound_by_launches(self) -> bool:
+        """A small pass then takes several times longer until its graph has been captured."""
+        return self.is_resident and not self.device.is_synchronous
+
+    @property
     def home_bytes(self) -> int:
         """All that is allocated where the arithmetic happens."""
         home, tiers = self.placement.home, self.placement.tiers
@@ -151,7 +156,7 @@ def make_plan(
             demand.tree_rows, demand.sequences, demand.adapters.rank,
         )  # fmt: skip
         overheads = _overheads(checkpoint, device, capacity)
-        draft_plan = draft and _plan_draft(draft, device, capacity)
+        draft_plan = _plan_draft(draft, device, capacity) if draft else None
         if draft_plan:
             overheads["draft"] = draft_plan.home_bytes
         if demand.adapters.size:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from noria.base.errors import NoriaError
 from noria.base.units import GIB
+from noria.kernels.devices import Device, Gpu
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,14 @@ CARDS = {
     "rtx5090": _card(32, 1792e9, 209e12, 50e9),
 }
 TYPICAL_GPU = CARDS["rtx3090"].rates
-TYPICAL_CPU = Rates(disk=2.5e9, ram=40e9, memory=40e9, flops=400e9)
+
+
+def typical_rates(device: Device) -> Rates:
+    """Good enough to rank drafts, and no time is spent on measuring."""
+    if isinstance(device, Gpu):
+        return TYPICAL_GPU
+    ram = min(15e9 * device.threads, 50e9)
+    return Rates(disk=2.5e9, ram=ram, memory=ram, flops=120e9 * device.threads)
 
 
 def known_card(name: str) -> KnownCard:

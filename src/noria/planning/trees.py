@@ -15,6 +15,8 @@ class Shape(NamedTuple):
     """Drafted tokens in the pass; the root makes one more row."""
     levels: int = 0
     width: int = 0
+    least_chance: float = 0.0
+    """If set, growth stops early once a level's nodes are together less likely than this."""
 
 
 def expected_tokens(shape: Shape, miss: float) -> float:

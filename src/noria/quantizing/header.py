@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from noria.formats.gguf_config import ROPE_TENSORS
-from noria.formats.gguf_header import PackedArray, read_gguf
-from noria.formats.reading import read_vector, whole_file
-from noria.formats.shards import is_piece, siblings
+from noria.formats.gguf_header import PackedArray
+from noria.formats.gguf_model import joined_header
+from noria.formats.reading import read_vector
 
 _OF_THE_OLD_FILE = ("split.", "quantize.", "general.alignment", "general.quantized_by")
 
@@ -24,14 +24,13 @@ class Header:
 
 
 def copied_header(path: Path) -> Header:
-    files = [whole_file(path.with_name(name)) for name in siblings(path.name)]
-    shards = [read_gguf(files)] if is_piece(path.name) else [read_gguf([file]) for file in files]
+    header = joined_header(path)
     keys = {
         key: value.unpack() if isinstance(value, PackedArray) else value
-        for key, value in shards[0].metadata.values.items()
+        for key, value in header.metadata.values.items()
         if not key.startswith(_OF_THE_OLD_FILE)
     }
-    tensors = (info for shard in shards for info in shard.tensors.values())
+    tensors = header.tensors.values()
     return Header(keys, {t.name: read_vector(t) for t in tensors if t.name in ROPE_TENSORS})
 
 

@@ -59,9 +59,7 @@ def work(backend):
 def tensor_core_layouts(ir):
     """The layouts of the tensors on which `mma` instructions run."""
     lines = ir.splitlines()
-    names = {
-        name for line in lines if ".sync." in line for name in re.findall(r"#\w+(?=>)", line)
-    }
+    names = {name for line in lines if ".sync." in line for name in re.findall(r"#\w+(?=>)", line)}
     return [line.split(" = ", 1)[1] for line in lines if line.split(" ")[0] in names]
 
 

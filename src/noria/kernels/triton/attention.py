@@ -61,10 +61,9 @@ def _read_cache(
     at = head_cache + (tl.load(table + keys // PAGE) * page_stride + keys % PAGE * HEAD)[:, None]
     if PADDED == HEAD:
         return tl.load(at + dims), tl.load(at + KV_HEADS * PAGE * HEAD + dims)
-    else:
-        inside = dims < HEAD
-        values = tl.load(at + KV_HEADS * PAGE * HEAD + dims, inside, 0.0)
-        return tl.load(at + dims, inside, 0.0), values
+    inside = dims < HEAD
+    values = tl.load(at + KV_HEADS * PAGE * HEAD + dims, inside, 0.0)
+    return tl.load(at + dims, inside, 0.0), values
 
 
 @triton.jit(

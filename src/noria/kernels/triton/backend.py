@@ -211,7 +211,8 @@ class TritonBackend:
             one = tiles.one_row(self._card, sum(counts), x.width, kind.bytes_for(x.width))
             self._launch(
                 products.one_row, (sum(math.ceil(count / one.rows) for count in counts),),
-                *common, self._operand, self._extra, *DECODERS[kind.name], *one, num_warps=one.lanes // 32,
+                *common, self._operand, self._extra, *DECODERS[kind.name], *one,
+                num_warps=one.lanes // 32,
             )  # fmt: skip
             return
         int8 = _takes_int8(x, matrices[0])

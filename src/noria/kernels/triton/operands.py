@@ -67,7 +67,9 @@ def _emit(
         rounded, scale, low, high = _quantised(values, at, 127.0)
         run = extra.to(tl.pointer_type(tl.int8)) + (row // 8 * runs + group // 4) * BYTE_RUN
         lane = group % 4 // 2 * 32 + row % 8 * 4 + at % 16 // 4
-        tl.store(run + lane * 16 + group % 2 * 8 + at // 16 * 4 + at % 4, rounded.to(tl.int8), inside)
+        tl.store(
+            run + lane * 16 + group % 2 * 8 + at // 16 * 4 + at % 4, rounded.to(tl.int8), inside
+        )
         slot = run + (row % 8 * 4 + group % 4) * 4
         tl.store((slot + BYTE_SCALES).to(tl.pointer_type(tl.float32)), scale, inside)
         means = (slot + BYTE_MEANS).to(tl.pointer_type(tl.float16))

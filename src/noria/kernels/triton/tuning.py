@@ -10,6 +10,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -67,7 +68,9 @@ def time_products(
         def product(rows: int, backend: TritonBackend = backend) -> None:
             backend.multiply(backend.operand(x[:rows]), matrices, out[:rows])
 
-        launches = [each for rows in row_counts for each in backend.rehearse(partial(product, rows))]
+        launches = [
+            each for rows in row_counts for each in backend.rehearse(partial(product, rows))
+        ]
         compile_all(launches, len(row_counts), progress)
         seconds[way] = {}
         for rows in row_counts:
@@ -96,11 +99,10 @@ def remembered(path: Path, measure: Callable[[], tuple[Method, ...]]) -> tuple[M
             file.flush()
             if not _read(path):
                 path.unlink(missing_ok=True)
-                os.link(file.name, path)
-    except FileExistsError:
-        pass
+                with suppress(FileExistsError):
+                    os.link(file.name, path)
     except OSError as error:
-        warn(f"cannot write {path} ({error.strerror}), so the GPU is measured again at each start.")
+        warn(f"cannot write {path} ({error.strerror}), so each start is measured again.")
     return _read(path) or methods
 
 
@@ -115,7 +117,9 @@ def _read(path: Path) -> tuple[Method, ...]:
 def tuned_card(device: torch.device, progress: Progress) -> Card:
     facts = torch.cuda.get_device_properties(device)
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    key = hashlib.sha256(repr((facts.name, torch.__version__, triton.__version__, sources)).encode())
+    key = hashlib.sha256(
+        repr((facts.name, torch.__version__, triton.__version__, sources)).encode()
+    )
     methods = remembered(
         cache_folder() / "tuning" / f"{key.hexdigest()[:24]}.json",
         lambda: choose_methods(time_products(device, "Q4_K", 8192, 4096, TRIED_ROWS, progress)),

@@ -20,11 +20,10 @@ def from_lane(value: tensor, lane: tensor) -> tensor:
     if INTERPRETED:
         source = (tl.arange(0, value.shape[3]) & -4) + lane
         return tl.gather(value, source.broadcast_to(value.shape), 3)
-    else:
-        return tl.inline_asm_elementwise(
-            "shfl.sync.idx.b32 $0, $1, $2, 0x1c1f, -1;",
-            "=r,r,r", [value.to(tl.uint32, bitcast=True), lane], tl.uint32, False, 1,
-        ).to(value.dtype, bitcast=True)  # fmt: skip
+    return tl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, $2, 0x1c1f, -1;",
+        "=r,r,r", [value.to(tl.uint32, bitcast=True), lane], tl.uint32, False, 1,
+    ).to(value.dtype, bitcast=True)  # fmt: skip
 
 
 @triton.jit
@@ -67,14 +66,13 @@ def fp16_step(upper: "Words", lower: "Words", x: "Words", totals: "Words") -> Wo
     """Two words of fp16 from each lane."""
     if INTERPRETED:
         return _plain_step(upper, lower, x, totals)
-    else:
-        return tl.inline_asm_elementwise(
-            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
-            "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-            (upper[0], lower[0], upper[1], lower[1]) + x + totals,
-            (tl.float32, tl.float32, tl.float32, tl.float32), False, 1,
-        )  # fmt: skip
+    return tl.inline_asm_elementwise(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
+        "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
+        (upper[0], lower[0], upper[1], lower[1]) + x + totals,
+        (tl.float32, tl.float32, tl.float32, tl.float32), False, 1,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -82,17 +80,16 @@ def int8_step(upper: "Words", lower: "Words", x: "Words", zero: tensor) -> Words
     """One or two words of signed bytes from each lane. `zero` gives the result's shape."""
     if INTERPRETED:
         return _plain_step(upper, lower, x, (zero, zero, zero, zero))
-    elif len(x) == 2:
+    if len(x) == 2:
         return tl.inline_asm_elementwise(
             "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
             "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $10, $10, $10};",
             "=r,=r,=r,=r,r,r,r,r,r,r,r", (upper[0], lower[0], upper[1], lower[1], x[0], x[1], zero),
             (tl.int32, tl.int32, tl.int32, tl.int32), False, 1,
         )  # fmt: skip
-    else:
-        return tl.inline_asm_elementwise(
-            "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
-            "{$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $7, $7, $7};",
-            "=r,=r,=r,=r,r,r,r,r", (upper[0], lower[0], x[0], zero),
-            (tl.int32, tl.int32, tl.int32, tl.int32), False, 1,
-        )  # fmt: skip
+    return tl.inline_asm_elementwise(
+        "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
+        "{$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $7, $7, $7};",
+        "=r,=r,=r,=r,r,r,r,r", (upper[0], lower[0], x[0], zero),
+        (tl.int32, tl.int32, tl.int32, tl.int32), False, 1,
+    )  # fmt: skip

@@ -52,10 +52,9 @@ def _load_aligned(address: tensor, COUNT: constexpr, STEP: constexpr) -> Words:
 def _funnel(low: tensor, high: tensor, bits: tensor) -> tensor:
     if INTERPRETED:
         return (((high.to(tl.uint64) << 32) | low) >> (bits & 31)).to(tl.uint32)
-    else:
-        return tl.inline_asm_elementwise(
-            "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, bits], tl.uint32, True, 1
-        )
+    return tl.inline_asm_elementwise(
+        "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, bits], tl.uint32, True, 1
+    )
 
 
 @triton.jit
@@ -82,20 +81,18 @@ def load_words(address: tensor, COUNT: constexpr, ALIGNMENT: constexpr) -> Words
 def load_byte(address: tensor) -> tensor:
     if INTERPRETED:
         return tl.load(address.to(tl.pointer_type(tl.uint8))).to(tl.uint32)
-    else:
-        return tl.inline_asm_elementwise(
-            "ld.global.nc.u8 $0, [$1];", "=r,l", [address], tl.uint32, True, 1
-        )
+    return tl.inline_asm_elementwise(
+        "ld.global.nc.u8 $0, [$1];", "=r,l", [address], tl.uint32, True, 1
+    )
 
 
 @triton.jit
 def load_short(address: tensor) -> tensor:
     if INTERPRETED:
         return tl.load(address.to(tl.pointer_type(tl.uint16))).to(tl.uint32)
-    else:
-        return tl.inline_asm_elementwise(
-            "ld.global.nc.u16 $0, [$1];", "=r,l", [address], tl.uint32, True, 1
-        )
+    return tl.inline_asm_elementwise(
+        "ld.global.nc.u16 $0, [$1];", "=r,l", [address], tl.uint32, True, 1
+    )
 
 
 @triton.jit
@@ -126,10 +123,9 @@ def pick_bytes(low: tensor, high: tensor, selector: tensor) -> tensor:
         for i in tl.static_range(4):
             picked |= ((both >> (((selector >> (4 * i)) & 7) * 8)) & 255).to(tl.uint32) << (8 * i)
         return picked
-    else:
-        return tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, True, 1
-        )
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, True, 1
+    )
 
 
 @triton.jit
@@ -140,11 +136,10 @@ def dot_bytes(codes: tensor, first: tensor, second: tensor, total: tensor) -> te
         for i in tl.static_range(4):
             total += ((codes >> (8 * i)) & 255).to(tl.int32) * factors[i].to(tl.int16).to(tl.int32)
         return total
-    else:
-        return tl.inline_asm_elementwise(
-            "{ .reg .b32 t; dp2a.lo.s32.u32 t, $2, $1, $4; dp2a.hi.s32.u32 $0, $3, $1, t; }",
-            "=r,r,r,r,r", [codes, first, second, total], tl.int32, True, 1,
-        )  # fmt: skip
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 t; dp2a.lo.s32.u32 t, $2, $1, $4; dp2a.hi.s32.u32 $0, $3, $1, t; }",
+        "=r,r,r,r,r", [codes, first, second, total], tl.int32, True, 1,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -153,10 +148,9 @@ def pack_halves(low: tensor, high: tensor) -> tensor:
     if INTERPRETED:
         low_bits = low.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
         return low_bits | (high.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) << 16)
-    else:
-        return tl.inline_asm_elementwise(
-            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [low, high], tl.uint32, True, 1
-        )
+    return tl.inline_asm_elementwise(
+        "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [low, high], tl.uint32, True, 1
+    )
 
 
 @triton.jit
@@ -171,13 +165,12 @@ def scale_bytes(codes: tensor, ZERO: constexpr, scale: tensor, offset: tensor) -
             code = ((codes >> (8 * i)) & 255).to(tl.float32)
             values += ((code - ZERO) * half(scale) + half(offset),)
         return pack_halves(values[0], values[1]), pack_halves(values[2], values[3])
-    else:
-        # The fp16 with the bits 0x64nn is 1024 + nn, so no conversion instruction is needed.
-        bias = tl.full(codes.shape, (0x6400 + ZERO) * 0x10001, tl.uint32)
-        return tl.inline_asm_elementwise(
-            """{ .reg .b32 a, b;
+    # The fp16 with the bits 0x64nn is 1024 + nn, so no conversion instruction is needed.
+    bias = tl.full(codes.shape, (0x6400 + ZERO) * 0x10001, tl.uint32)
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 a, b;
             prmt.b32 a, $2, 0x64646464, 0x4140; prmt.b32 b, $2, 0x64646464, 0x4342;
             sub.f16x2 a, a, $3; sub.f16x2 b, b, $3;
             fma.rn.f16x2 $0, a, $4, $5; fma.rn.f16x2 $1, b, $4, $5; }""",
-            "=r,=r,r,r,r,r", [codes, bias, scale, offset], (tl.uint32, tl.uint32), True, 1,
-        )  # fmt: skip
+        "=r,=r,r,r,r,r", [codes, bias, scale, offset], (tl.uint32, tl.uint32), True, 1,
+    )  # fmt: skip

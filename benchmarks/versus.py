@@ -1,8 +1,9 @@
 """noria's kernels beside llama.cpp's, in one run: the loop to repeat while tuning.
 
-    python benchmarks/kernels.py gpu FOLDER --llama-bench PATH [--models 1b 8b 70b] [--profile]
-    python benchmarks/kernels.py cpu MODEL.gguf ... --llama-bench PATH
-    python benchmarks/kernels.py products
+    python benchmarks/versus.py gpu FOLDER --llama-bench PATH [--models 1b 8b 70b] [--profile]
+    python benchmarks/versus.py cpu MODEL.gguf ... --llama-bench PATH
+    python benchmarks/versus.py products
+    python benchmarks/versus.py compiling MODEL
 
 `gpu` writes synthetic Q4_K_M models to FOLDER and keeps all weights resident. `products` times
 single matrices: each type at one row, and each way of multiplying many rows.
@@ -10,8 +11,12 @@ single matrices: each type at one row, and each way of multiplying many rows.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
+import sys
+import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -48,7 +53,9 @@ GPU_CASES = {
 }
 
 
-def llama_rates(program: str, model: Path, cases: list[Case], options: list[str]) -> dict[Case, float]:
+def llama_rates(
+    program: str, model: Path, cases: list[Case], options: list[str]
+) -> dict[Case, float]:
     """The median of its repeats, for each case."""
     rates = {}
     for depth in {case.depth for case in cases}:
@@ -80,7 +87,9 @@ def compare(path: Path, cases: list[Case], device: str, args: argparse.Namespace
         options = ["-ngl", "99", "-fa", "on", "-b", "2048", "-ub", "2048", "-r", "7"]
     theirs = llama_rates(args.llama_bench, path, cases, options)
     context = max(case.rows + case.depth for case in cases) + DECODED
-    plan = Planner.here(Source(path), LoadOptions(device=device, ctx_size=context, draft="none")).plan()
+    plan = Planner.here(
+        Source(path), LoadOptions(device=device, ctx_size=context, draft="none")
+    ).plan()
     assert plan.is_resident
     with closing(load_transformer(plan)) as model:
         for case in cases:
@@ -91,6 +100,29 @@ def compare(path: Path, cases: list[Case], device: str, args: argparse.Namespace
                 print_profile(model, case)
     del model
     plan.device.release_memory()
+
+
+def compiling(model: Path) -> None:
+    """Start twice from empty caches, with prompts of different lengths."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"TRITON_CACHE_DIR": cache, "XDG_CACHE_HOME": cache}
+        for label, prompt in (("first", "a" * 20), ("second", "b" * 300)):
+            before, start = set(Path(cache).rglob("*.cubin")), time.perf_counter()
+            command = [
+                sys.executable,
+                "-m",
+                "noria",
+                "run",
+                model,
+                "--raw",
+                "-p",
+                prompt,
+                "-n",
+                "32",
+            ]
+            subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+            seconds, new = time.perf_counter() - start, set(Path(cache).rglob("*.cubin")) - before
+            print(f"{label} run of {model.stem}: {seconds:.1f} s, {len(new)} kernels compiled")
 
 
 def products() -> None:
@@ -112,7 +144,7 @@ def products() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["gpu", "cpu", "products"])
+    parser.add_argument("part", choices=["gpu", "cpu", "products", "compiling"])
     parser.add_argument("paths", type=Path, nargs="*")
     parser.add_argument("--llama-bench", default="llama-bench")
     parser.add_argument("--models", nargs="+", choices=GPU_CASES, default=list(GPU_CASES))
@@ -122,7 +154,10 @@ def main() -> None:
         products()
         return
     if not args.paths:
-        parser.error("give a folder for `gpu`, or models for `cpu`")
+        parser.error("give a folder for `gpu`, or models for `cpu` and `compiling`")
+    if args.part == "compiling":
+        compiling(args.paths[0])
+        return
     print("| model | case | noria, tokens/s | llama.cpp | ratio |\n|---|---|---|---|---|")
     for path in args.paths if args.part == "cpu" else ():
         compare(path, [Case(1), Case(256)], "cpu", args)

@@ -1,0 +1,124 @@
+import itertools
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import shapes
+
+from noria import NoriaError
+from noria.base.units import GIB, MIB, parse_size
+from noria.formats.config import Layer, Rope
+from noria.kernels.devices import Cpu, Gpu
+from noria.planning.costs import forecast, offloading_seconds, pass_seconds
+from noria.planning.placement import Tier, total_footprint
+from noria.planning.plan import Budget, BudgetError, Demand, make_plan
+from noria.planning.rates import CARDS
+
+LARGE, SMALL = shapes.checkpoint("llama-70b"), shapes.checkpoint("llama-1b")
+GAMING_PC = Budget(23 * GIB, 48 * GIB)
+
+
+def on_gpu(budget=GAMING_PC, draft=None, **demand):
+    return make_plan(LARGE, Gpu(8), budget, Demand(**{"context": 4096} | demand), draft)
+
+
+@settings(max_examples=60)
+@given(st.integers(6 * GIB, 50 * GIB), st.integers(4 * MIB, 50 * GIB), st.booleans(), st.booleans())
+def test_every_byte_has_one_home_within_the_budgets(room, ram, has_gpu, has_draft):
+    budget, device = (Budget(room, ram), Gpu(8)) if has_gpu else (Budget(None, room), Cpu(8))
+    plan = make_plan(LARGE, device, budget, Demand(tree_rows=64), SMALL if has_draft else None)
+    placement, layout = plan.placement, plan.layout
+
+    assert sum(map(plan.weight_bytes, Tier)) == sum(info.size for info in LARGE.tensors.values())
+    assert plan.home_bytes <= room
+    if has_gpu:
+        in_ram = [info for info in layout.matrices if placement.tiers[info.name] is Tier.RAM]
+        assert total_footprint(in_ram) + placement.staging_bytes <= ram
+    else:
+        assert not plan.weight_bytes(Tier.VRAM)
+    streamed = [total_footprint(placement.streamed(group)) for group in layout.groups]
+    assert max(streamed) <= placement.ring_bytes
+    if not plan.is_resident:  # Nothing that is streamed would still have fitted.
+        smallest = min(
+            total_footprint([info]) for info in placement.streamed(layout.layer_matrices)
+        )
+        assert plan.home_bytes + smallest > room
+
+
+def test_a_70b_in_24_gib_streams_at_most_20_5_gb():
+    assert on_gpu().streamed_bytes(Tier.RAM) < 20.5e9
+
+
+@pytest.mark.parametrize("tier", [Tier.RAM, Tier.DISK])
+def test_each_tier_is_spread_over_the_whole_pass(tier):
+    plan = on_gpu(Budget(23 * GIB, 13 * GIB))
+    sizes = [plan.placement.bytes_in(tier, group) for group in plan.layout.groups]
+    tenths = [sum(sizes[start : start + 16]) for start in range(0, 160, 16)]
+    assert max(tenths) < 2 * min(tenths)
+
+
+@pytest.mark.parametrize("device", [Gpu(8), Cpu(8)])
+@pytest.mark.parametrize("context", [None, 4096])
+def test_a_budget_too_small_names_the_least_that_works(device, context):
+    def plan(room):
+        budget = Budget(room, GIB) if isinstance(device, Gpu) else Budget(None, room)
+        return make_plan(LARGE, device, budget, Demand(context))
+
+    with pytest.raises(BudgetError, match="The least that works") as error:
+        plan(100 * MIB)
+    least = parse_size(re.search(r"ram (\S+)\.$", str(error.value))[1])
+    assert plan(least).placement.ring_bytes
+    with pytest.raises(BudgetError):
+        plan(least - MIB)
+
+
+def test_a_larger_budget_never_fails_where_a_smaller_one_works():
+    def fits(room):
+        try:
+            return bool(make_plan(LARGE, Gpu(8), Budget(room, GIB), Demand()))
+        except BudgetError:
+            return False
+
+    outcomes = [fits(room) for room in range(GIB, 6 * GIB, 100 * MIB)]
+    assert [key for key, _ in itertools.groupby(outcomes)] == [False, True]
+
+
+def test_the_default_context():
+    assert on_gpu(context=None).capacity.context == 8192
+    assert on_gpu(Budget(4 * GIB, GIB), context=None).capacity.context == 2048
+    assert 20_000 <= on_gpu(context=None, least_context=20_000).capacity.context < 20_100
+    with pytest.raises(NoriaError, match="131,072"):
+        on_gpu(context=200_000)
+
+
+def test_a_default_context_stays_below_the_switch_of_longrope():
+    layer = Layer(Rope((1.0,), False, long_frequencies=(0.1,), long_after=4096))
+    model = shapes.checkpoint("llama-1b", layers=(layer,) * 16)
+    for needed, context in ((0, 4096), (4000, 4096), (5000, 8192)):
+        plan = make_plan(model, Gpu(8), GAMING_PC, Demand(least_context=needed, tree_rows=512))
+        assert plan.capacity.context == context
+
+
+def test_a_cap_on_resident_layers():
+    resident = on_gpu(resident_layers=20).placement.bytes_in(
+        Tier.VRAM, on_gpu().layout.layer_matrices
+    )
+    assert resident == pytest.approx(41.07e9 / 4, rel=0.01)
+
+
+def test_a_draft_displaces_its_weights_and_cache():
+    extra = on_gpu(draft=SMALL, tree_rows=256).streamed_bytes(Tier.RAM) - on_gpu().streamed_bytes(
+        Tier.RAM
+    )
+    assert 0.80e9 + 0.13e9 < extra < 1.5e9
+
+
+def test_forecasts_follow_the_card():
+    plain, drafting = on_gpu(), on_gpu(draft=SMALL, tree_rows=512)
+    slow, fast = CARDS["rtx3090"].rates, CARDS["rtx4090"].rates
+    assert pass_seconds(plain, slow, 1) == pytest.approx(plain.streamed_bytes(Tier.RAM) / 25e9)
+    assert offloading_seconds(plain, slow) < pass_seconds(plain, slow, 1)
+    assert forecast(drafting, slow).shape.nodes < forecast(drafting, fast).shape.nodes
+    assert forecast(drafting, slow).tokens_per_s > 5 * forecast(plain, slow).tokens_per_s
+    assert forecast(drafting, slow, miss=1.0).shape.nodes == 0

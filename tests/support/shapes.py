@@ -1,0 +1,25 @@
+"""Checkpoints of the synthetic models that have no file behind them, for planning."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import synthetic
+
+from noria.formats.checkpoint import Checkpoint, Extent, TensorInfo
+from noria.formats.config import Config, Layer
+from noria.formats.tensor_types import TYPES
+from noria.formats.vocabulary import FolderVocabulary
+
+
+def checkpoint(name, **changes):
+    shape, path, tensors, offset = synthetic.SHAPES[name], Path(name), {}, 7_000_032
+    for role, size, kind in synthetic.tensor_table(shape, "Q4_K_M"):
+        extent = Extent(path, offset, TYPES[kind.name].bytes_for(math.prod(size)))
+        tensors[f"{role}.weight"] = TensorInfo(f"{role}.weight", TYPES[kind.name], size, (extent,))
+        offset += extent.size
+    config = Config(
+        "llama", shape.vocabulary, shape.width, shape.hidden_width, shape.heads, shape.kv_heads,
+        shape.width // shape.heads, (Layer(None),) * shape.layers, 131_072, 1e-5, 0.1,
+    )  # fmt: skip
+    return Checkpoint(name, path, replace(config, **changes), FolderVocabulary(path), tensors)
