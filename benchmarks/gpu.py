@@ -8,12 +8,10 @@ with 24 GiB of VRAM. It needs a card of 48 GB or more, 32 GB of RAM, and root fo
 
 import argparse
 import json
-import mmap
 import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,8 @@ from typing import Any
 import smaller_pc
 import synthetic
 import torch
+
+from noria.planning.probe import disk_rate
 
 HERE = Path(__file__).parent
 NORIA = (sys.executable, "-m", "noria")
@@ -36,21 +36,6 @@ def result_of(*command: object, vram: float | None = 24, ram: float | None = Non
         output = process.stdout.read()
     print(output.decode(), end="", file=sys.stderr)
     return json.loads(output)
-
-
-def read_seconds(path: Path, piece: int = 8 << 20, readers: int = 8) -> float:
-    """The time to read a whole file directly, and do nothing with it."""
-
-    def read(reader: int) -> None:
-        descriptor, buffer = os.open(path, os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, piece)
-        for offset in range(reader * piece, path.stat().st_size, readers * piece):
-            os.preadv(descriptor, [buffer], offset)
-        os.close(descriptor)
-
-    start = time.perf_counter()
-    with ThreadPoolExecutor(readers) as pool:
-        list(pool.map(read, range(readers)))
-    return time.perf_counter() - start
 
 
 class Parts:
@@ -74,7 +59,7 @@ class Parts:
 
     @cached_property
     def _read_seconds(self) -> float:
-        return read_seconds(self._large)
+        return self._large.stat().st_size / disk_rate(self._large, seconds=None)
 
     @cached_property
     def _resident(self) -> Any:
@@ -131,7 +116,7 @@ class Parts:
         )
 
     def cold(self) -> None:
-        self._from_ram  # noqa: B018 - that run compiles the kernels.
+        self._from_disk  # noqa: B018 - that run compiles the kernels.
         smaller_pc.evict(self._large)
         command = (*NORIA, "run", self._large, *PLAIN, "--raw", "-p", "Hello", "-n", 1, "--temp", 0)
         with smaller_pc.started(command, vram=24) as process:

@@ -4,6 +4,7 @@ import shutil
 from collections import Counter
 
 import pytest
+import synthetic
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -12,6 +13,7 @@ from support import tiny
 import noria
 from noria.decoding.tree import ROOT, Step
 from noria.engine import engine
+from noria.kernels.devices import Cpu, Gpu
 
 PROMPT = "ba de ki lo mu na ba de ki lo"
 SETTINGS = [
@@ -71,6 +73,20 @@ def test_a_faithful_draft_anticipates_the_sampler(target, device, settings):
     assert drafted.stats.tokens_per_pass > 8
 
 
+@pytest.mark.parametrize("context", [2, 400])
+@pytest.mark.parametrize("streamed", [{}, {"n_gpu_layers": 0}])
+@pytest.mark.filterwarnings("ignore:the answer was cut off")
+def test_the_policy_for_a_gpu_gives_the_plain_tokens(
+    target, relative, monkeypatch, streamed, context
+):
+    """Graphs are captured while loading, and no level is looked at before the last."""
+    plain = answers(target, SETTINGS, "", draft="none", ctx_size=context)
+    monkeypatch.setattr(Cpu, "is_synchronous", False)
+    monkeypatch.setattr(Cpu, "tree_rows", Gpu.tree_rows)
+    drafted = answers(target, SETTINGS, "", draft=relative, ctx_size=context, **streamed)
+    assert outcomes(drafted) == outcomes(plain)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("streamed", [{}, {"n_gpu_layers": 0}])
 def test_on_the_gpu_any_difference_is_a_near_tie(target, relative, streamed):
@@ -122,8 +138,6 @@ def test_at_the_edge_of_the_context(target, relative, context):
 
 
 def test_a_useless_draft_gives_its_memory_back(quantised, device, tmp_path):
-    import synthetic
-
     stranger = synthetic.write(tmp_path / "d.gguf", synthetic.Shape(1, 256, 256, 4, 2, True, 768))
     (plain,) = answers(quantised, [{"seed": 4}], draft="none", device=device)
     with noria.load(

@@ -1,10 +1,13 @@
 """Draft with a smaller model of the same vocabulary."""
 
+import itertools
 import math
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 
+from noria.base.options import Sampling
 from noria.decoding.growth import CANDIDATES, Grown, Growth
 from noria.decoding.record import Record
 from noria.decoding.sampler import Sampler
@@ -35,6 +38,12 @@ class ModelDrafter:
     def begin(self, sampler: Sampler) -> None:
         self._sampler, self._grown = sampler, None
         self.model.cache.trim(self._sequence, 0)
+
+    def warm_up(self, widths: Iterable[int]) -> None:
+        """Capture the graphs for these widths, so that no answer or timing includes that."""
+        for width, prompt in itertools.product(widths, ([0], [0, 0])):
+            self.begin(Sampler(Sampling(seed=0), prompt))
+            self.propose(Shape(1, 2, width))
 
     def read(self, count: int) -> None:
         """Take in the next tokens of the backlog."""

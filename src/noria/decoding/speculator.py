@@ -33,6 +33,9 @@ class Speculator:
         is_coarse = plan.is_bound_by_launches
         self.ladder = [rows for rows in ROW_LADDER if not is_coarse or rows.bit_count() == 1]
         """The row counts that passes take, unless the user has set one."""
+        if model and not plan.device.is_synchronous:
+            sizes = [fixed_nodes] if fixed_nodes else [rows - 1 for rows in ROW_LADDER[1:]]
+            model.warm_up({draft_width(nodes) for nodes in sizes})
 
     def begin(self, sampler: Sampler, prompt_rows: int, prompt_seconds: float) -> None:
         self._passes.record(prompt_rows, prompt_seconds)

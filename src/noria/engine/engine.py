@@ -20,6 +20,7 @@ from noria.engine.results import Completion
 from noria.model.cache import CachedSequence
 from noria.model.loading import load_transformer
 from noria.model.passes import Segment
+from noria.model.transformer import Transformer
 from noria.planning.placement import Tier
 from noria.planning.plan import Plan
 
@@ -34,20 +35,23 @@ class Engine:
         self.plan, self._progress = plan, progress
         self._answering, self._working = threading.Lock(), threading.Lock()
         self.speculator: Speculator | None = None
+        self._draft: Transformer | None = None
         with ExitStack() as on_failure, plan.device.current():
             drafter = None
             if plan.draft:
-                draft = on_failure.enter_context(closing(load_transformer(plan.draft, progress)))
-                drafter = ModelDrafter(draft, plan.checkpoint.config.vocabulary_size)
-            self.model = load_transformer(plan, progress)
+                self._draft = load_transformer(plan.draft, progress)
+                on_failure.callback(self._close_draft)
+                drafter = ModelDrafter(self._draft, plan.checkpoint.config.vocabulary_size)
+            self.model = on_failure.enter_context(closing(load_transformer(plan, progress)))
+            if plan.capacity.tree_rows:
+                self.speculator = Speculator(plan, drafter, fixed_nodes)
+            if plan.is_bound_by_launches:
+                self._capture_small_passes()
             on_failure.pop_all()
-        if plan.capacity.tree_rows:
-            self.speculator = Speculator(plan, drafter, fixed_nodes)
         self._is_open = True
         # Threads and pinned memory must end before the memory does, even if nobody closes this.
-        self._close_weights = weakref.finalize(self, self.model.weights.close)
-        if plan.is_bound_by_launches:
-            self._capture_small_passes()
+        for each in filter(None, (self.model, self._draft)):
+            weakref.finalize(self, each.weights.close)
 
     def stream(self, answer: Answer) -> Generator[str, None, Completion]:
         """The text of each pass. Closing the generator abandons the answer."""
@@ -69,17 +73,16 @@ class Engine:
             if self._is_open:
                 self._is_open = False
                 self._close_draft()
-                self._close_weights.detach()
+                self.speculator = None
                 self.model.close()
                 del self.model
                 self.plan.device.release_memory()
 
     def _capture_small_passes(self) -> None:
         """In a short answer, capturing these would take back what small trees bring."""
-        with self.plan.device.current():
-            for rows in self.speculator.ladder if self.speculator else [1]:
-                if rows <= min(CAPTURED_AHEAD, self.plan.capacity.context):
-                    time_pass(self.model, rows, depth=0, repeats=1)
+        for rows in self.speculator.ladder if self.speculator else [1]:
+            if rows <= min(CAPTURED_AHEAD, self.plan.capacity.context):
+                time_pass(self.model, rows, depth=0, repeats=1)
 
     def _advance(self, sequence: CachedSequence, answer: Answer) -> str:
         with self._working, self.plan.device.current():
@@ -130,7 +133,7 @@ class Engine:
         if self.speculator:
             self.speculator.learn(len(tree), checked - drafted)
             if self.speculator.has_hopeless_model:
-                self._dismiss_draft()
+                self._dismiss_draft(self.speculator)
         answer.stats.passes += 1
         answer.stats.drafted_tokens += len(tree) - 1
         answer.stats.pass_s += checked - drafted
@@ -144,15 +147,17 @@ class Engine:
 
         return lambda row: block(row - row % HEAD_ROWS)[row % HEAD_ROWS]
 
-    def _dismiss_draft(self) -> None:
-        """Give a useless draft's memory to the weights that it displaced."""
+    def _dismiss_draft(self, speculator: Speculator) -> None:
+        """Stop using a useless draft, and give its memory to the weights that it displaced."""
         assert self.plan.draft
-        warn(f"{self.plan.draft.checkpoint.name} does not predict this model, so it was unloaded.")
-        self._close_draft()
-        self.plan.device.release_memory()
-        self.model.weights.widen(self.plan.draft.home_bytes)
+        warn(f"{self.plan.draft.checkpoint.name} does not predict this model, so it is not used.")
+        speculator.model = None
+        if not self.plan.is_resident:
+            self._close_draft()
+            self.plan.device.release_memory()
+            self.model.weights.widen(self.plan.draft.home_bytes)
 
     def _close_draft(self) -> None:
-        if self.speculator and self.speculator.model:
-            self.speculator.model.model.close()
-            self.speculator.model = None
+        draft, self._draft = self._draft, None
+        if draft:
+            draft.close()

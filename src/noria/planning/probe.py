@@ -1,18 +1,19 @@
 """Measure this machine's rates, in about a second."""
 
+import itertools
 import math
 import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from noria.base.units import MIB
 from noria.kernels.devices import Device, Gpu
-from noria.planning.layout import ALIGNMENT
 from noria.planning.rates import Rates
 
 
@@ -27,29 +28,33 @@ def _best_seconds(work: Callable[[], object], device: Device, repeats: int = 4) 
     return best
 
 
-def disk_rate(path: Path, seconds: float = 0.4, readers: int = 8) -> float:
-    """Large reads from several threads, past the page cache."""
-    piece, size = 4 * MIB, path.stat().st_size
-    deadline = time.perf_counter() + seconds
+def disk_rate(path: Path, seconds: float | None, readers: int = 12) -> float:
+    """Large reads from several threads, past the page cache: for `seconds`, or the file once."""
+    piece, size = 8 * MIB, path.stat().st_size
 
-    def read(reader: int, flags: int) -> int:
+    def read(offsets: Iterator[int], flags: int, deadline: float) -> int:
         descriptor, done = os.open(path, os.O_RDONLY | flags), 0
         try:
             with mmap.mmap(-1, piece, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as buffer:
-                while not done or time.perf_counter() < deadline:
-                    offset = (size * reader // readers + done) % size // ALIGNMENT * ALIGNMENT
+                with suppress(OSError):  # Small pages cut each read into many small requests.
+                    buffer.madvise(mmap.MADV_HUGEPAGE)
+                for offset in offsets:
                     if not flags:
                         os.posix_fadvise(descriptor, offset, piece, os.POSIX_FADV_DONTNEED)
                     done += os.preadv(descriptor, [buffer], offset)
+                    if time.perf_counter() > deadline:
+                        break
         finally:
             os.close(descriptor)
         return done
 
     def measure(flags: int) -> float:
-        start = time.perf_counter()
+        start, once = time.perf_counter(), range(0, size, piece)
+        offsets = itertools.cycle(once) if seconds else iter(once)
         with ThreadPoolExecutor(readers) as pool:
-            done = sum(pool.map(read, range(readers), [flags] * readers))
-        return done / (time.perf_counter() - start)
+            deadline = start + (seconds or math.inf)
+            reads = [pool.submit(read, offsets, flags, deadline) for _ in range(readers)]
+        return sum(each.result() for each in reads) / (time.perf_counter() - start)
 
     try:
         return measure(os.O_DIRECT)

@@ -13,11 +13,14 @@ from noria.formats.tensor_types import TYPES
 from noria.kernels.triton import attention, elementwise, operands, products
 
 
+def compiling(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+
+
 @pytest.mark.skipif(HAS_GPU, reason="slow, and no different with a GPU")
 def test_every_kernel_compiles_for_an_rtx_3090():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("offline.py")
-    output = subprocess.check_output([sys.executable, script], env=environment, text=True)
+    output = compiling(Path(__file__).with_name("offline.py"))
     kernels = [json.loads(line) for line in output.splitlines()]
 
     counts = Counter(kernel["name"] for kernel in kernels)
@@ -35,3 +38,16 @@ def test_every_kernel_compiles_for_an_rtx_3090():
     for kernel in (each for each in kernels if each["name"] == "many_rows"):
         (layout,) = kernel["layouts"]
         assert "sizePerThread = [1, 1, 1, 1], threadsPerWarp = [1, 1, 1, 32]" in layout
+
+
+def test_a_second_run_finds_what_the_first_compiled():
+    """Only a first run measures the card, so the two meet their kernels in different orders."""
+    script = """
+import sys, torch
+from noria.kernels.interface import Limits
+from noria.kernels.triton import backend, decoders, operands, products
+backend.TritonBackend(Limits(1, 32, 1, 2, 0), torch.device("cpu"), None)
+kernels = [products.many_rows, products.one_row, decoders.q4_k, operands.plain, operands.normed]
+print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
+"""
+    assert compiling("-c", script, "1") == compiling("-c", script, "-1")

@@ -13,8 +13,8 @@ from noria.base.units import round_up
 from noria.formats.config import Activation
 from noria.kernels.codebooks import codebook
 from noria.kernels.interface import Attention, Limits, Matrix, Rows
-from noria.kernels.triton import attention, elementwise, operands, products, tiles
-from noria.kernels.triton.compiling import Launch
+from noria.kernels.triton import attention, decoders, elementwise, operands, products, tiles
+from noria.kernels.triton.compiling import Launch, settle_cache_keys
 from noria.kernels.triton.decoders import DECODERS
 from noria.kernels.triton.scratch import SLAB_SIDE, scratch_sizes
 from noria.kernels.triton.tiles import Card, power_above
@@ -34,6 +34,7 @@ class Woven(NamedTuple):
 
 class TritonBackend:
     def __init__(self, limits: Limits, device: torch.device, card: Card) -> None:
+        settle_cache_keys(decoders, products, operands, attention, elementwise)
         self._device, self._card = device, card
         sizes = scratch_sizes(limits)
         self._operand = torch.zeros(sizes.operand // 2, dtype=torch.float16, device=device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import triton
@@ -13,6 +14,17 @@ class Launch(NamedTuple):
     kernel: Any
     arguments: tuple[Any, ...]
     options: dict[str, Any]
+
+
+def settle_cache_keys(*modules: ModuleType) -> None:
+    """Triton's key for a function depends on which others it has hashed before.
+
+    Hashing all of them in one order lets every process find what another has compiled.
+    """
+    for module in modules:
+        for value in vars(module).values():
+            if isinstance(value, triton.JITFunction):
+                _ = value.cache_key
 
 
 def compile_all(launches: Iterable[Launch], threads: int, progress: Progress) -> list[Any]:
