@@ -3,8 +3,8 @@
 import shutil
 
 import pytest
+import shapes
 import synthetic
-from support import shapes
 
 from noria import NoriaWarning
 from noria.base.options import LoadOptions

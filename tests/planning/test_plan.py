@@ -2,9 +2,9 @@ import itertools
 import re
 
 import pytest
+import shapes
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import shapes
 
 from noria import NoriaError
 from noria.base.units import GIB, MIB, parse_size

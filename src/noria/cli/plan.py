@@ -6,18 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from noria.base.errors import NoriaError, warn
 from noria.base.options import LoadOptions, Options, option
-from noria.base.units import GIB, parse_size
+from noria.base.units import parse_size
 from noria.cli.arguments import Json
 from noria.cli.console import Bars, print_json, printable
-from noria.planning.rates import CARDS, TYPICAL_GPU, Rates, known_card
+from noria.planning.rates import CARDS, TYPICAL_CARD, Rates, known_card
 
 if TYPE_CHECKING:
     from noria.engine.setup import Planner
     from noria.engine.sources import Source
     from noria.planning.plan import Plan
-
-RESERVED_VRAM = GIB
-"""What a card's own context and the planner's margin take from its nominal size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +85,7 @@ def plan(model: str, options: LoadOptions, machine: Machine, as_json: Json = Fal
     if not chosen.draft and offloading > 1.1 * speed:
         lines.append(
             f"Without a draft, multiplying the overflow on the CPU, as llama.cpp does, would be "
-            f"faster: up to {offloading:.2f} tokens/s. A draft model turns that around."
+            f"faster: up to {offloading:.2f} tokens/s."
         )
     print(printable("\n".join(lines)))
 
@@ -109,7 +106,7 @@ def _machine(
 ) -> tuple["Planner", Rates, str]:
     """Budgets are taken as given, whatever this machine has."""
     from noria.engine.setup import Planner
-    from noria.kernels.devices import Gpu, choose_device, default_threads
+    from noria.kernels.devices import Gpu, choose_device
     from noria.planning.memory import default_budget
     from noria.planning.plan import Budget
     from noria.planning.probe import measure_rates
@@ -118,21 +115,19 @@ def _machine(
     if machine.gpu and options.device == "cpu":
         raise NoriaError("--gpu describes a card, and --device cpu plans without one.")
     card = known_card(machine.gpu) if machine.gpu else None
-    is_described = (card or vram is not None) and options.device != "cpu"
+    # A budget of VRAM on a machine without a GPU also describes one that is not here.
+    is_described = options.device != "cpu" and (card is not None or vram is not None)
     name = "auto" if is_described and options.device == "cuda" else options.device
     device = choose_device("cpu" if card else name, options.threads)
     free = default_budget(device)
-    if card or (is_described and not isinstance(device, Gpu)):
-        device = Gpu(options.threads or default_threads())
-        rates, origin = (card.rates, machine.gpu) if card else (TYPICAL_GPU, "rtx3090")
-        origin, free = (
-            f"assumed, as for an {origin}",
-            Budget(card.vram - RESERVED_VRAM if card else 0, free.ram),
-        )
+    if is_described and not isinstance(device, Gpu):
+        card, device = card or TYPICAL_CARD, Gpu(device.threads)
+        free, rates = Budget(card.vram, free.ram), card.rates
+        origin = f"assumed, as for an {machine.gpu or 'rtx3090'}"
     else:
         rates, origin = measure_rates(device, source.file), "measured"
     budget = Budget(
-        free.vram if vram is None or free.vram is None else vram, free.ram if ram is None else ram
+        vram if is_described and vram is not None else free.vram, free.ram if ram is None else ram
     )
     corrected = machine.correct(rates)
     origin += "" if corrected == rates else ", or as given"

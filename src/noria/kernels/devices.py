@@ -28,6 +28,8 @@ class Cpu:
     """The largest tree that is worth trying unasked."""
     is_synchronous = True
     """Whether the host can look at a result at no cost."""
+    quantised_speedup = 3
+    """How much faster than its float arithmetic a device can multiply quantised weights."""
 
     def scratch_bytes(self, limits: Limits) -> int:
         from noria.kernels.cpu.scratch import scratch_bytes
@@ -59,6 +61,7 @@ class Gpu:
     chunk_rows = 2048
     tree_rows = 512
     is_synchronous = False
+    quantised_speedup = 1
 
     @property
     def name(self) -> str:

@@ -24,11 +24,13 @@ class Forecast(NamedTuple):
 def limit_seconds(plan: Plan, rates: Rates, rows: int) -> dict[str, float]:
     """What each resource alone would need for one pass, at its full rate."""
     from_disk = plan.streamed_bytes(Tier.DISK)
+    is_quantised = plan.layout.groups[0][0].type.block_weights > 1
+    flops = rates.flops * (plan.device.quantised_speedup if is_quantised else 1)
     return {
         "disk": from_disk / rates.disk,
         "link": (from_disk + plan.streamed_bytes(Tier.RAM)) / rates.link if rates.link else 0.0,
         "memory": plan.layout.bytes_per_pass / rates.memory,
-        "arithmetic": 2 * plan.layout.layer_weights * rows / rates.flops,
+        "arithmetic": 2 * plan.layout.layer_weights * rows / flops,
     }
 
 

@@ -21,11 +21,16 @@ class Rates:
 @dataclass(frozen=True)
 class KnownCard:
     vram: int
+    """The budget that it leaves."""
     rates: Rates
 
 
+RESERVED_VRAM = GIB
+"""What the CUDA context and the planner's margin take from a card's nominal size."""
+
+
 def _card(gib: int, memory: float, flops: float, link: float) -> KnownCard:
-    return KnownCard(gib * GIB, Rates(3.5e9, 50e9, memory, flops, link))
+    return KnownCard(gib * GIB - RESERVED_VRAM, Rates(3.5e9, 50e9, memory, flops, link))
 
 
 # The makers' figures for memory and for fp16 with fp32 sums, and what an x16 link gives in
@@ -36,15 +41,15 @@ CARDS = {
     "rtx4090": _card(24, 1008e9, 165e12, 25e9),
     "rtx5090": _card(32, 1792e9, 209e12, 50e9),
 }
-TYPICAL_GPU = CARDS["rtx3090"].rates
+TYPICAL_CARD = CARDS["rtx3090"]
 
 
 def typical_rates(device: Device) -> Rates:
     """Good enough to rank drafts, and no time is spent on measuring."""
     if isinstance(device, Gpu):
-        return TYPICAL_GPU
+        return TYPICAL_CARD.rates
     ram = min(15e9 * device.threads, 50e9)
-    return Rates(disk=2.5e9, ram=ram, memory=ram, flops=120e9 * device.threads)
+    return Rates(disk=2.5e9, ram=ram, memory=ram, flops=60e9 * device.threads)
 
 
 def known_card(name: str) -> KnownCard:

@@ -88,7 +88,7 @@ def choose_methods(seconds: dict[str, dict[int, float]]) -> tuple[Method, ...]:
 
 
 def remembered(path: Path, measure: Callable[[], tuple[Method, ...]]) -> tuple[Method, ...]:
-    """Rounding depends on the methods, so the first result stands, even against a second process."""
+    """Rounding depends on the methods, so the first result stands, whoever measured it."""
     if methods := _read(path):
         return methods
     methods = measure()
@@ -102,7 +102,7 @@ def remembered(path: Path, measure: Callable[[], tuple[Method, ...]]) -> tuple[M
                 with suppress(FileExistsError):
                     os.link(file.name, path)
     except OSError as error:
-        warn(f"cannot write {path} ({error.strerror}), so each start is measured again.")
+        warn(f"cannot write {path} ({error.strerror}), so the GPU is measured again.")
     return _read(path) or methods
 
 

@@ -12,7 +12,7 @@ from noria.formats.tensor_types import TYPES
 from noria.formats.vocabulary import FolderVocabulary
 
 
-def checkpoint(name, **changes):
+def checkpoint(name: str, **changes: object) -> Checkpoint:
     shape, path, tensors, offset = synthetic.SHAPES[name], Path(name), {}, 7_000_032
     for role, size, kind in synthetic.tensor_table(shape, "Q4_K_M"):
         extent = Extent(path, offset, TYPES[kind.name].bytes_for(math.prod(size)))
