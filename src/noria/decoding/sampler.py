@@ -1,4 +1,4 @@
-"""The ordinary sampler. Its steps and their order are llama.cpp's."""
+"""The ordinary sampler. Its steps and their order are llama.cpp's, with steering before top-k."""
 
 import math
 import secrets
@@ -12,6 +12,7 @@ from torch import Tensor
 from noria.base.errors import NoriaError
 from noria.base.options import Sampling
 from noria.decoding.noise import gumbel, position_keys
+from noria.decoding.steering import Steerer, Steering, TokenLogprob, token_logprob
 
 PENALTY_WINDOW = 64
 
@@ -31,10 +32,15 @@ def check_finite(largest_logit: float) -> None:
 class Sampler:
     """Draws the tokens of one sequence, and remembers them."""
 
-    def __init__(self, settings: Sampling, prompt: Sequence[int]) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Sampling, prompt: Sequence[int], steering: Steering | None = None
+    ) -> None:
+        self.settings, self.steering = settings, steering or Steering()
         self.seed = secrets.randbits(32) if settings.seed in (None, -1) else settings.seed or 0
         self.tokens = list(prompt)
+        self.logprob: TokenLogprob | None = None
+        """Of the token drawn last, if the steering asks for it."""
+        self._steerer = Steerer(self.steering, prompt) if self.steering.moves_logits else None
 
     def draw(self, logits: Tensor) -> int:
         """The next token, given the logits after all of `tokens`."""
@@ -44,8 +50,13 @@ class Sampler:
         if (count := self._survivors(values)) > 1:
             noise = gumbel(position_keys(self.seed, len(self.tokens), 1), candidates[:count])
             choice = int((values[:count] + self.settings.temp * noise).argmax())
-        self.tokens.append(int(candidates[choice]))
-        return self.tokens[-1]
+        token = int(candidates[choice])
+        if self._steerer:
+            self._steerer.note(token)
+        if self.steering.top_logprobs is not None:
+            self.logprob = token_logprob(logits, token, self.steering.top_logprobs)
+        self.tokens.append(token)
+        return token
 
     def _likeliest(self, logits: Tensor) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """The top k, best first, on the host. A NaN sorts before everything."""
@@ -53,6 +64,8 @@ class Sampler:
         if settings.repeat_penalty != 1:
             recent = torch.tensor(sorted(set(self.tokens[-PENALTY_WINDOW:])), device=logits.device)
             logits = logits.index_put((recent,), penalised(logits[recent], settings.repeat_penalty))
+        if self._steerer:
+            logits = self._steerer.steered(logits)
         if settings.temp == 0:
             values, candidates = logits.max(0, keepdim=True)
         else:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from noria.base.errors import NoriaError, warn
 from noria.base.options import Sampling
 from noria.decoding.sampler import Sampler
+from noria.decoding.steering import Steering, TokenLogprob
 from noria.engine.results import Completion, FinishReason, Stats
 from noria.text.stream import TextStream
 from noria.text.tokenizer import Tokenizer
@@ -12,8 +13,16 @@ from noria.text.tokenizer import Tokenizer
 
 class Answer:
     def __init__(
-        self, prompt: Sequence[int], settings: Sampling, tokenizer: Tokenizer, context: int
+        self,
+        prompt: Sequence[int],
+        settings: Sampling,
+        tokenizer: Tokenizer,
+        context: int,
+        steering: Steering | None = None,
+        *,
+        quiet: bool = False,
     ) -> None:
+        """With `quiet`, only `finish_reason` tells of a full context, and no warning."""
         if not prompt:
             raise NoriaError("the prompt is empty, and this model has no token to begin with.")
         if len(prompt) >= context:
@@ -21,10 +30,17 @@ class Answer:
                 f"the prompt has {len(prompt):,} tokens, and the context of {context:,} must hold "
                 "the answer too. Shorten the prompt, or raise -c (ctx_size)."
             )
-        self.prompt, self.sampler, self.stats = list(prompt), Sampler(settings, prompt), Stats()
+        if steering:
+            steering.check_tokens(tokenizer.size)
+        self.prompt, self.stats = list(prompt), Stats()
+        self.sampler = Sampler(settings, prompt, steering)
+        self.logprobs: list[TokenLogprob] = []
+        """One for each token, if the steering asks for them. It is only ever appended to, and
+        before the token's text is given out, so another thread may read it."""
         asked = None if settings.max_tokens == -1 else settings.max_tokens
-        self._context_ends_it = asked is None or asked > context - len(prompt)
-        self.tokens_left = context - len(prompt) if self._context_ends_it else asked or 0
+        context_ends_it = asked is None or asked > context - len(prompt)
+        self._warns_at_length = context_ends_it and not quiet
+        self.tokens_left = context - len(prompt) if context_ends_it else asked or 0
         self.finish_reason: FinishReason | None = None if self.tokens_left else "length"
         self._end_tokens = tokenizer.end_tokens
         self._stream = TextStream(tokenizer, settings.stop, prompt)
@@ -36,12 +52,14 @@ class Answer:
         text, is_end = "", token in self._end_tokens
         if not is_end:
             self._tokens.append(token)
+            if self.sampler.logprob:
+                self.logprobs.append(self.sampler.logprob)
             self.tokens_left -= 1
             text = self._stream.push(token)
         if is_end or self._stream.stopped or not self.tokens_left:
             text += self._stream.finish()
             self.finish_reason = "stop" if is_end or self._stream.stopped else "length"
-            if self.finish_reason == "length" and self._context_ends_it:
+            if self.finish_reason == "length" and self._warns_at_length:
                 warn("the answer was cut off because the context is full. Raise -c (ctx_size).")
         self._text.append(text)
         return text

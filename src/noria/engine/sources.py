@@ -1,15 +1,24 @@
 """A model's files and its text, opened without reading any weight."""
 
 import os
+import threading
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from noria.base.errors import NoriaError
 from noria.base.options import Prompting
 from noria.base.progress import Progress, silent
 from noria.formats.sources import open_checkpoint
 from noria.text.chat import ChatTemplate
+from noria.text.conversation import Json, template_messages, template_tools, tool_names
+from noria.text.markers import Reasoning, reasoning_after
+from noria.text.reply import ReplyParser
 from noria.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from noria.decoding.grammar import Constraint, GrammarVocabulary
 
 
 class Source:
@@ -23,6 +32,8 @@ class Source:
     ) -> None:
         self.checkpoint = open_checkpoint(model, progress=progress, download=download)
         self.tokenizer_rule = tokenizer_rule
+        self._grammar_vocabulary: GrammarVocabulary | None = None
+        self._building = threading.Lock()
 
     @property
     def file(self) -> Path:
@@ -44,6 +55,32 @@ class Source:
             return self.checked(self.tokenizer.encode(prompt, special=how.special))
         system = [] if how.system is None else [{"role": "system", "content": how.system}]
         return self.checked(self.template.encode([*system, {"role": "user", "content": prompt}]))
+
+    def encode_chat(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+        template_options: Json | None = None,
+    ) -> list[int]:
+        """The prompt for messages and tools in OpenAI's shapes."""
+        shaped = template_messages(messages), template_tools(tools)
+        return self.checked(self.template.encode(*shaped, template_options))
+
+    def reply_parser(
+        self, prompt_ids: Sequence[int], tools: Sequence[Json] | None = None
+    ) -> ReplyParser:
+        is_open = reasoning_after(self.tokenizer, prompt_ids) is Reasoning.OPEN
+        return ReplyParser(tool_names(tools), in_reasoning=is_open)
+
+    def constraint(self, schema: Json | None) -> "Constraint":
+        """Keeps an answer to a JSON schema, or with None to any JSON object."""
+        from noria.decoding.grammar import Constraint, GrammarVocabulary
+
+        with self._building:
+            if not self._grammar_vocabulary:
+                size = self.checkpoint.config.vocabulary_size
+                self._grammar_vocabulary = GrammarVocabulary(self.tokenizer, size)
+        return Constraint(self._grammar_vocabulary, schema)
 
     def checked(self, tokens: list[int]) -> list[int]:
         """Some tokenizers know tokens, such as an image's, for which the model has no row."""

@@ -7,11 +7,14 @@ surrogates, which no valid text holds, so no message can supply or assemble one.
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from noria.base.errors import NoriaError
 from noria.formats.vocabulary import GgufVocabulary, Vocabulary
+from noria.text.calls import tagged
+from noria.text.conversation import Json
+from noria.text.markers import CALL
 from noria.text.reading import read_template
 from noria.text.sandbox import Sandbox, TemplateFailure
 from noria.text.tokenizer import Tokenizer, check_unicode, longest_of
@@ -45,17 +48,29 @@ class ChatTemplate:
             f"{_WHOLE}({any_control})|{_BEFORE_ROLE}({longest_of(role[0] for role in roles)})"
         )
         role_start = rf"(?:{longest_of({role[1] for role in roles})})\Z"
-        self._sandbox = Sandbox(source, [(_WHOLE, any_control), (_BEFORE_ROLE, role_start)])
+        marks = [(_WHOLE, any_control), (_BEFORE_ROLE, role_start)]
+        self._sandbox = Sandbox(source, marks)
+        for_tools = read_template(vocabulary, "tool_use")
+        self._tool_sandbox = Sandbox(for_tools, marks) if for_tools else self._sandbox
 
-    def encode(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The ids of the conversation, up to where the assistant's answer starts."""
+    def encode(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+        options: Json | None = None,
+    ) -> list[int]:
+        """The ids of the conversation, up to where the assistant's answer starts.
+
+        `options` are further variables for the template, such as `enable_thinking`.
+        """
         if not messages:
             raise NoriaError("The conversation is empty. Give at least one message.")
-        plain = [dict(message) for message in messages]
-        _check(plain)
-        settings = {"add_generation_prompt": True, "tools": None, "documents": None}
+        plain, options = [dict(message) for message in messages], options or {}
+        variables = {"messages": plain, "tools": tools or None, "add_generation_prompt": True}
+        _check(plain, tools, options, reserved={*variables, *self._named})
+        variables = {"documents": None, **options, **variables, **self._named}
         try:
-            text = self._sandbox.render({"messages": plain, **settings, **self._named})
+            text = _render_all(self._tool_sandbox if tools else self._sandbox, variables)
         except TemplateFailure as failure:
             reason = "".join(c if c.isprintable() else " " for c in _unmarked(str(failure)))
             raise NoriaError(
@@ -69,6 +84,7 @@ class ChatTemplate:
     def close(self) -> None:
         """End the template's process now. It would otherwise end with this object."""
         self._sandbox.close()
+        self._tool_sandbox.close()
 
     def __enter__(self) -> Self:
         return self
@@ -89,10 +105,50 @@ def _unmarked(text: str) -> str:
     return re.sub("[\ud800-\udfff]", "", text)
 
 
-def _check(messages: Iterable[Mapping[str, str]]) -> None:
+def _render_all(sandbox: Sandbox, variables: dict[str, Any]) -> str:
+    """Render, and make sure that tools and past calls left a trace: many templates skip them."""
+    text, messages = sandbox.render(variables), variables["messages"]
+
+    def is_same_with(**changes: object) -> bool:
+        try:
+            return sandbox.render(variables | changes) == text
+        except TemplateFailure:
+            return False
+
+    if variables["tools"] and is_same_with(tools=None):
+        raise NoriaError(
+            "The model's chat template has no place for tools. Leave them out, or use a model "
+            "that was trained to call them, such as Llama 3.1 or Qwen 2.5."
+        )
+    no_calls = [{k: v for k, v in each.items() if k != "tool_calls"} for each in messages]
+    if no_calls == messages or not is_same_with(messages=no_calls):
+        return text
+    if CALL not in text:
+        raise NoriaError(
+            "The model's chat template has no place for past tool calls. Leave them out, or "
+            "send the tools too."
+        )
+    # SmolLM3's template asks for tagged calls, and expects them back inside the content.
+    for message, without in zip(messages, no_calls, strict=True):
+        calls = (tagged(**call["function"]) for call in message.get("tool_calls", ()))
+        without["content"] = "\n".join(filter(None, [message["content"], *calls]))
+    return sandbox.render(variables | {"messages": no_calls})
+
+
+def _check(
+    messages: Sequence[Json], tools: Sequence[Json] | None, options: Json, reserved: set[str]
+) -> None:
     for number, message in enumerate(messages, 1):
         for key in ("role", "content"):
             if not isinstance(message.get(key), str):
                 raise NoriaError(f"Message {number} needs a {key!r} that is a string.")
         check_unicode(message["content"])
-        check_unicode(json.dumps(message, ensure_ascii=False))
+    if not isinstance(options, Mapping):
+        raise NoriaError("The template's options must be an object.")
+    if taken := reserved & options.keys():
+        raise NoriaError(f"The template's variable {min(taken)!r} is not an option. Leave it out.")
+    try:
+        everything = json.dumps([messages, tools, dict(options)], ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise NoriaError(f"The conversation is not plain JSON: {error!s:.200}.") from None
+    check_unicode(everything)

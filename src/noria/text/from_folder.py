@@ -57,18 +57,22 @@ def read_lexicon(folder: Path, override: str | None) -> Lexicon:
     return replace(lexicon, joining=rule.merges(lexicon.joining.pairs))
 
 
-def read_template(folder: Path) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
+def read_template(folder: Path, name: str) -> str | None:
+    is_default = name == "default"
+    stem = "chat_template" if is_default else f"additional_chat_templates/{name}"
+    if (path := folder / f"{stem}.jinja").is_file():
         return decode_text(_read(path), str(path))
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        template = _json(folder / name).get("chat_template")
+    for file in ("tokenizer_config.json", "chat_template.json"):
+        template = _json(folder / file).get("chat_template")
         if isinstance(template, list):
             named = (entry for entry in template if isinstance(entry, dict))
-            template = next((e.get("template") for e in named if e.get("name") == "default"), None)
+            template = next((e.get("template") for e in named if e.get("name") == name), None)
+        elif not is_default:
+            continue
         if isinstance(template, str):
             return template
         if template is not None:
-            raise damaged(folder / name, "its chat_template is not text")
+            raise damaged(folder / file, "its chat_template is not text")
     return None
 
 

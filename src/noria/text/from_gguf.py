@@ -62,8 +62,9 @@ def read_lexicon(vocabulary: GgufVocabulary, override: str | None) -> Lexicon:
     )
 
 
-def read_template(vocabulary: GgufVocabulary) -> str | None:
-    template: str | None = _value(vocabulary, "chat_template", str)
+def read_template(vocabulary: GgufVocabulary, name: str) -> str | None:
+    key = "chat_template" if name == "default" else f"chat_template.{name}"
+    template: str | None = _value(vocabulary, key, str)
     return template
 
 

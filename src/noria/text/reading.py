@@ -11,7 +11,7 @@ def read_lexicon(vocabulary: Vocabulary, rule: str | None = None) -> Lexicon:
     return from_folder.read_lexicon(vocabulary.source, rule)
 
 
-def read_template(vocabulary: Vocabulary) -> str | None:
+def read_template(vocabulary: Vocabulary, name: str = "default") -> str | None:
     if isinstance(vocabulary, GgufVocabulary):
-        return from_gguf.read_template(vocabulary)
-    return from_folder.read_template(vocabulary.source)
+        return from_gguf.read_template(vocabulary, name)
+    return from_folder.read_template(vocabulary.source, name)

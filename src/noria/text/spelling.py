@@ -4,6 +4,7 @@ from types import MappingProxyType
 
 from noria.formats.reading import damaged
 from noria.text.lexicon import SPACE, Kind, Lexicon
+from noria.text.markers import MARKERS
 
 # GPT-2 spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _HIDDEN = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
@@ -18,7 +19,8 @@ def byte_spelling(byte: int, byte_level: bool) -> str:
 def token_bytes(lexicon: Lexicon, token: int) -> bytes:
     spelling, kind = lexicon.spellings[token], lexicon.kinds[token]
     if kind in (Kind.CONTROL, Kind.UNKNOWN, Kind.UNUSED):
-        return b""
+        # Some files list the markers as control tokens, and a reply cannot be read without them.
+        return spelling.encode() if spelling in MARKERS else b""
     if lexicon.byte_level:
         if kind is not Kind.ADDED and all(letter in _BYTE_OF for letter in spelling):
             return bytes(_BYTE_OF[letter] for letter in spelling)

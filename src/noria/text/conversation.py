@@ -1,0 +1,82 @@
+"""Messages and tools in OpenAI's shapes, checked and put into those that templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from noria.base.errors import NoriaError
+
+Json: TypeAlias = Mapping[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_OPTIONAL_TEXTS = ("name", "tool_call_id", "reasoning_content")
+
+
+def template_messages(messages: Sequence[Json]) -> list[dict[str, Any]]:
+    """Templates test whether a key is there, so one without a value is left out."""
+    return [_message(message, f"Message {n}") for n, message in _objects(messages, "messages")]
+
+
+def tool_names(tools: Sequence[Json] | None) -> list[str]:
+    return [_function(tool, f"Tool {n}")["name"] for n, tool in _objects(tools or (), "tools")]
+
+
+def template_tools(tools: Sequence[Json] | None) -> list[Json] | None:
+    names = tool_names(tools)
+    if len(set(names)) < len(names):
+        raise NoriaError("Two tools have the same name. Give each its own.")
+    return [
+        {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+        for function in (tool["function"] for tool in tools or ())
+    ] or None
+
+
+def _message(message: Json, label: str) -> dict[str, Any]:
+    if (role := message.get("role")) not in _ROLES:
+        raise NoriaError(f"{label} has the role {role!r:.40}. Use one of {', '.join(_ROLES)}.")
+    plain: dict[str, Any] = {"role": "system" if role == "developer" else role, "content": ""}
+    for key in ("content", *_OPTIONAL_TEXTS):
+        if (text := message.get(key)) is not None:
+            if not isinstance(text, str):
+                raise NoriaError(f"{label} needs a {key!r} that is a string.")
+            plain[key] = text
+    if calls := message.get("tool_calls"):
+        if role != "assistant":
+            raise NoriaError(f"{label} has tool_calls, which only the assistant's may have.")
+        plain["tool_calls"] = [
+            _call(call, f"{label}, tool call {n},") for n, call in _objects(calls, "tool_calls")
+        ]
+    return plain
+
+
+def _call(call: Json, label: str) -> dict[str, Any]:
+    function = _function(call, label)
+    try:
+        arguments = json.loads(function.get("arguments") or "{}")
+    except (TypeError, ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise NoriaError(f"{label} needs 'arguments' that are a JSON object, written as a string.")
+    known = {} if call.get("id") is None else {"id": call["id"]}
+    return known | {
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def _function(entry: Json, label: str) -> Json:
+    function = entry.get("function")
+    if (
+        entry.get("type") not in (None, "function")
+        or not isinstance(function, Mapping)
+        or not isinstance(function.get("name"), str)
+        or not function["name"]
+    ):
+        raise NoriaError(f"{label} needs the type 'function', and a 'function' with a 'name'.")
+    return function
+
+
+def _objects(entries: object, name: str) -> list[tuple[int, Json]]:
+    if not isinstance(entries, list | tuple) or not all(isinstance(e, Mapping) for e in entries):
+        raise NoriaError(f"{name} must be a list of objects.")
+    return list(enumerate(entries, 1))
