@@ -1,6 +1,7 @@
 """JSON schemas as masks over the vocabulary, by llguidance."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from noria.base.errors import NoriaError
-from noria.base.units import KIB, format_size
+from noria.base.units import format_size
 from noria.text.markers import THINK, THINK_END, Reasoning, reasoning_after
 from noria.text.tokenizer import Tokenizer
 
-MAX_SCHEMA_BYTES = 256 * KIB
+MAX_SCHEMA_BYTES = 250_000
 
 
 class GrammarVocabulary:
@@ -54,24 +55,22 @@ class Constraint:
     def __init__(self, vocabulary: GrammarVocabulary, schema: Mapping[str, Any] | None) -> None:
         self._vocabulary = vocabulary
         self._schema = _serialised({"type": "object"} if schema is None else schema)
-        self._direct = self._compile(Reasoning.NONE)
+        self._bare = self._compile(lead="")
 
     def begin(self, prompt: Sequence[int]) -> "Matcher":
         """The state of one answer. A model that reasons does so freely, ahead of its JSON."""
-        reasoning = reasoning_after(self._vocabulary.tokenizer, prompt)
-        state = (
-            self._direct.deep_copy() if reasoning is Reasoning.NONE else self._compile(reasoning)
-        )
-        return Matcher(state, self._vocabulary.size)
-
-    def _compile(self, reasoning: Reasoning) -> LLMatcher:
+        tokenizer = self._vocabulary.tokenizer
         # SentencePiece starts a text with a space that is no part of it.
-        space = "" if self._vocabulary.tokenizer.lexicon.space_prefix == "never" else '" "?'
+        space = "" if tokenizer.lexicon.space_prefix == "never" else '" "?'
         lead = {
             Reasoning.NONE: space,
             Reasoning.POSSIBLE: f'{space} ("{THINK}" thought gap)?',
             Reasoning.OPEN: "thought gap",
-        }[reasoning]
+        }[reasoning_after(tokenizer, prompt)]
+        state = self._compile(lead) if lead else self._bare.deep_copy()
+        return Matcher(state, self._vocabulary.size)
+
+    def _compile(self, lead: str) -> LLMatcher:
         # Forcing would encode pieces of text alone, which some tokenizers do not do faithfully.
         grammar = f"""
             %llguidance {{"no_forcing": true}}
@@ -82,6 +81,7 @@ class Constraint:
         """
         limits = LLParserLimits(verbose_errors=False)
         state = LLMatcher(self._vocabulary.trie, grammar, log_level=0, limits=limits)
+        state.compute_bitmask()  # A schema that nothing can start shows only here.
         if state.is_error():
             raise NoriaError(f"the JSON schema cannot be used: {_cause(state)}. Change that part.")
         return state
@@ -127,4 +127,7 @@ def _serialised(schema: object) -> str:
 
 
 def _cause(state: LLMatcher) -> str:
-    return f"{state.get_error().splitlines()[0]:.300}"
+    """llguidance's message, without the grammar's own text and options that users cannot set."""
+    message = re.split(r"\n\s*(?:\d+ \||<state>|<non-verbose/>)|\. Enable '", state.get_error())[0]
+    cause = " ".join(message.split("failed to compile JSON schema: ")[-1].split())
+    return "no text fits it" if cause == "NoExtensionBias" else f"{cause:.300}"

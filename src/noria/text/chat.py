@@ -8,16 +8,15 @@ surrogates, which no valid text holds, so no message can supply or assemble one.
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 from noria.base.errors import NoriaError
 from noria.formats.vocabulary import GgufVocabulary, Vocabulary
-from noria.text.calls import tagged
 from noria.text.conversation import Json
-from noria.text.markers import CALL
 from noria.text.reading import read_template
 from noria.text.sandbox import Sandbox, TemplateFailure
 from noria.text.tokenizer import Tokenizer, check_unicode, longest_of
+from noria.text.tool_prompts import render_checked
 
 _WHOLE = "\ud800"
 _BEFORE_ROLE = "\ud801"
@@ -66,11 +65,11 @@ class ChatTemplate:
         if not messages:
             raise NoriaError("The conversation is empty. Give at least one message.")
         plain, options = [dict(message) for message in messages], options or {}
-        variables = {"messages": plain, "tools": tools or None, "add_generation_prompt": True}
-        _check(plain, tools, options, reserved={*variables, *self._named})
-        variables = {"documents": None, **options, **variables, **self._named}
+        fixed: Json = {"messages": plain, "tools": tools or None, "add_generation_prompt": True}
+        _check(plain, tools, options, reserved={*fixed, *self._named})
+        variables = {"documents": None, **options, **fixed, **self._named}
         try:
-            text = _render_all(self._tool_sandbox if tools else self._sandbox, variables)
+            text = render_checked(self._tool_sandbox if tools else self._sandbox, variables)
         except TemplateFailure as failure:
             reason = "".join(c if c.isprintable() else " " for c in _unmarked(str(failure)))
             raise NoriaError(
@@ -103,36 +102,6 @@ class ChatTemplate:
 
 def _unmarked(text: str) -> str:
     return re.sub("[\ud800-\udfff]", "", text)
-
-
-def _render_all(sandbox: Sandbox, variables: dict[str, Any]) -> str:
-    """Render, and make sure that tools and past calls left a trace: many templates skip them."""
-    text, messages = sandbox.render(variables), variables["messages"]
-
-    def is_same_with(**changes: object) -> bool:
-        try:
-            return sandbox.render(variables | changes) == text
-        except TemplateFailure:
-            return False
-
-    if variables["tools"] and is_same_with(tools=None):
-        raise NoriaError(
-            "The model's chat template has no place for tools. Leave them out, or use a model "
-            "that was trained to call them, such as Llama 3.1 or Qwen 2.5."
-        )
-    no_calls = [{k: v for k, v in each.items() if k != "tool_calls"} for each in messages]
-    if no_calls == messages or not is_same_with(messages=no_calls):
-        return text
-    if CALL not in text:
-        raise NoriaError(
-            "The model's chat template has no place for past tool calls. Leave them out, or "
-            "send the tools too."
-        )
-    # SmolLM3's template asks for tagged calls, and expects them back inside the content.
-    for message, without in zip(messages, no_calls, strict=True):
-        calls = (tagged(**call["function"]) for call in message.get("tool_calls", ()))
-        without["content"] = "\n".join(filter(None, [message["content"], *calls]))
-    return sandbox.render(variables | {"messages": no_calls})
 
 
 def _check(
