@@ -5,6 +5,7 @@ import hashlib
 import json
 import random
 import time
+from collections.abc import Sequence
 from contextlib import closing
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from noria.base.options import LoadOptions, Sampling
 from noria.base.progress import silent
 from noria.decoding.sampler import Sampler
+from noria.decoding.speculator import Want
 from noria.decoding.tree import ROOT, TokenTree
 from noria.engine.answer import Answer
 from noria.engine.bench import time_pass
@@ -51,12 +53,12 @@ def time_steps(engine: Engine, source: Source, steps: int) -> dict[str, float]:
     walker = answer.sampler = Walker(Sampling(seed=0), prompt)
     walker.route = [300]
 
-    def draft_with_a_path(room: int, tokens_left: int) -> TokenTree:
-        tree, node = draft(room, tokens_left).likeliest(NODES - WALK + 1), ROOT
+    def draft_with_a_path(wants: Sequence[Want], rows: int) -> list[TokenTree]:
+        tree, node = draft(wants, rows)[0].likeliest(NODES - WALK + 1), ROOT
         walker.route = rng.choices(range(300, 9000), k=WALK)
         for depth, token in enumerate(walker.route[:-1]):
             node = tree.add(node, token, tree.chances[1 + 25 * depth])
-        return tree.likeliest(NODES)
+        return [tree.likeliest(NODES)]
 
     engine.speculator.propose = draft_with_a_path
     with closing(engine.stream(answer)) as stream:

@@ -48,12 +48,12 @@ def test_the_reported_seed_repeats_an_answer(model):
     assert model.generate("ba", max_tokens=20, seed=first.seed).token_ids == first.token_ids
 
 
-def test_one_answer_at_a_time_and_an_abandoned_one_leaves_no_trace(model):
-    whole = model.generate("ba de", **ASK)
+def test_streams_may_overlap_and_an_abandoned_one_leaves_no_trace(model):
+    whole, other = model.generate("ba de", **ASK), model.generate("ki lo", **ASK)
     with model.stream("ki lo", **ASK) as stream:
-        next(stream)
-        with pytest.raises(noria.NoriaError, match="still answering"):
-            model.generate("ba de")
+        first = next(stream)
+        assert model.generate("ba de", **ASK).text == whole.text
+        assert first + "".join(stream) == other.text
     for _ in model.stream("mu na", **ASK):
         break
     assert model.generate("ba de", **ASK).token_ids == whole.token_ids

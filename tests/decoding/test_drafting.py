@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from noria.base.options import Sampling
-from noria.decoding.ngrams import NgramDrafter
+from noria.decoding.ngrams import NgramDrafter, usual_reliability
 from noria.decoding.record import Record
 from noria.decoding.sampler import Sampler
 from noria.decoding.timings import Timings
@@ -48,8 +48,7 @@ def test_grafting_unites_paths_and_cutting_keeps_the_likeliest(first, second, no
 
 
 def proposal(tokens, shape):
-    drafter = NgramDrafter()
-    drafter.begin(Sampler(Sampling(), tokens))
+    drafter = NgramDrafter(Sampler(Sampling(), tokens), usual_reliability())
     return paths(drafter.propose(shape))
 
 

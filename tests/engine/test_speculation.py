@@ -12,7 +12,7 @@ from support import tiny
 
 import noria
 from noria.decoding.tree import ROOT, Step
-from noria.engine import engine
+from noria.engine import batch
 from noria.kernels.devices import Cpu, Gpu
 
 PROMPT = "ba de ki lo mu na ba de ki lo"
@@ -143,7 +143,7 @@ def test_a_useless_draft_gives_its_memory_back(quantised, device, tmp_path):
     with noria.load(
         quantised, draft=stranger, n_gpu_layers=0, ctx_size=400, device=device
     ) as model:
-        model._engine.speculator.model.record.checked = 50
+        model._engine.speculator.draft.record.checked = 50
         with pytest.warns(noria.NoriaWarning, match="does not predict"):
             first = model.generate(PROMPT, raw=True, max_tokens=60, seed=4)
         second = model.generate(PROMPT, raw=True, max_tokens=60, seed=4)
@@ -202,5 +202,5 @@ def test_sampling_follows_the_targets_distribution(target, relative):
 
 
 def test_that_check_catches_a_broken_verification(target, relative, monkeypatch):
-    monkeypatch.setattr(engine, "walk", gullible_walk)
+    monkeypatch.setattr(batch, "walk", gullible_walk)
     assert chi_square(target, relative, samples=200) > 100

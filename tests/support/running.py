@@ -18,7 +18,11 @@ def plan_for(model, sequences=1, **options):
     """On the CPU, unless `device` or NORIA_TEST_DEVICE says otherwise."""
     device = os.environ.get("NORIA_TEST_DEVICE", "cpu")
     settings = LoadOptions(**{"device": device, "draft": "ngram"} | options)
-    return Planner.here(Source(model), settings).demanding(sequences=sequences).plan()
+    return (
+        Planner.here(Source(model), settings)
+        .demanding(sequences=sequences, contexts=sequences)
+        .plan()
+    )
 
 
 def loaded(model, **options):

@@ -77,6 +77,9 @@ class LoadOptions(Options):
     lora: Sequence[str | os.PathLike[str]] = option(
         (), list, "An adapter: a PEFT folder or a GGUF. May be repeated.", metavar="PATH[:SCALE]"
     )
+    cache_dir: str | os.PathLike[str] | None = option(
+        None, str, "Keep what was read of each prompt here, for later runs.", metavar="DIR"
+    )
     tokenizer_rule: str | None = option(
         None, str, "The splitting rule, for a GGUF that names none that is known.", metavar="RULE"
     )

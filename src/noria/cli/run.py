@@ -95,7 +95,8 @@ def _may_fetch(partner: "Partner") -> bool:
 
 def _statistics(completion: Completion) -> str:
     stats, prompt = completion.stats, len(completion.prompt_ids)
-    lines = [f"prompt: {prompt:,} tokens in {stats.prefill_s:.2f} s"]
+    cached = f", {stats.cached_tokens:,} of them cached," if stats.cached_tokens else ""
+    lines = [f"prompt: {prompt:,} tokens{cached} in {stats.prefill_s:.2f} s"]
     if stats.passes:
         lines.append(
             f"answer: {len(completion.token_ids):,} tokens at {stats.tokens_per_s:.2f} tokens/s; "

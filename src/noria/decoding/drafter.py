@@ -2,14 +2,12 @@
 
 from typing import Protocol
 
-from noria.decoding.sampler import Sampler
 from noria.decoding.tree import TokenTree
 from noria.planning.trees import Shape
 
 
 class Drafter(Protocol):
-    def begin(self, sampler: Sampler) -> None:
-        """Turn to a new sequence. The sampler has its tokens, now and as they grow."""
+    """Follows one sequence, through the tokens of its sampler."""
 
     def propose(self, shape: Shape) -> TokenTree:
         """Likely continuations, within `shape`. A wrong one costs time, and changes nothing."""

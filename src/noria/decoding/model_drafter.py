@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -12,22 +13,49 @@ from noria.decoding.growth import CANDIDATES, Grown, Growth
 from noria.decoding.record import Record
 from noria.decoding.sampler import Sampler
 from noria.decoding.tree import ROOT, TokenTree
-from noria.model.cache import CachedSequence
+from noria.model.cache import CachedSequence, common_prefix
 from noria.model.passes import Segment
 from noria.model.replays import Replays
 from noria.model.transformer import Transformer
 from noria.planning.trees import Shape
 
 
-class ModelDrafter:
+class DraftModel:
+    """What the drafters of all sequences share."""
+
     def __init__(self, model: Transformer, target_vocabulary: int) -> None:
         self.model, self.record = model, Record()
         vocabulary = min(model.config.vocabulary_size, target_vocabulary)
-        self._growth = Growth(model.plan.capacity, vocabulary, model.device)
-        self._replays = Replays(model.backend, torch_ops=True)
-        self._sequence = CachedSequence()
-        self._sampler: Sampler
+        self.growth = Growth(model.plan.capacity, vocabulary, model.device)
+        self.replays = Replays(model.backend, torch_ops=True)
+        self.users = 0
+        self._last: tuple[list[int], CachedSequence] = [], CachedSequence()
+
+    def warm_up(self, widths: Iterable[int]) -> None:
+        """Capture the graphs for these widths, so that no answer or timing includes that."""
+        for width, prompt in itertools.product(widths, ([0], [1, 1])):
+            with closing(ModelDrafter(self, Sampler(Sampling(seed=0), prompt))) as drafter:
+                drafter.propose(Shape(1, 2, width))
+
+    def take_sequence(self, tokens: list[int]) -> CachedSequence:
+        """The next turn of a conversation starts from what the draft read in the last."""
+        (known, sequence), self._last = self._last, ([], CachedSequence())
+        self.model.cache.trim(sequence, common_prefix(known[: sequence.length], tokens[:-1]))
+        self.users += 1
+        return sequence
+
+    def return_sequence(self, tokens: list[int], sequence: CachedSequence) -> None:
+        self.users -= 1
+        self.model.cache.trim(sequence, 0 if self.users else sequence.length)
+        self._last = tokens, sequence
+
+
+class ModelDrafter:
+    def __init__(self, draft: DraftModel, sampler: Sampler) -> None:
+        self._draft, self._sampler = draft, sampler
+        self._sequence = draft.take_sequence(sampler.tokens)
         self._grown: Grown | None = None
+        self._holds_tree = False
         self.levels_grown = 0
 
     @property
@@ -35,19 +63,12 @@ class ModelDrafter:
         """Tokens that the draft has yet to read."""
         return len(self._sampler.tokens) - self._sequence.length
 
-    def begin(self, sampler: Sampler) -> None:
-        self._sampler, self._grown = sampler, None
-        self.model.cache.trim(self._sequence, 0)
-
-    def warm_up(self, widths: Iterable[int]) -> None:
-        """Capture the graphs for these widths, so that no answer or timing includes that."""
-        for width, prompt in itertools.product(widths, ([0], [0, 0])):
-            self.begin(Sampler(Sampling(seed=0), prompt))
-            self.propose(Shape(1, 2, width))
+    def close(self) -> None:
+        self._draft.return_sequence(self._sampler.tokens, self._sequence)
 
     def read(self, count: int) -> None:
         """Take in the next tokens of the backlog."""
-        model, sequence = self.model, self._sequence
+        model, sequence = self._draft.model, self._sequence
         # Only padding can lie beyond the draft's vocabulary, and any token may stand in for it.
         tokens = self._sampler.tokens[sequence.length : sequence.length + count]
         tokens = [min(token, model.config.vocabulary_size - 1) for token in tokens]
@@ -57,42 +78,47 @@ class ModelDrafter:
             model.cache.keep(sequence, range(len(piece)))
 
     def propose(self, shape: Shape) -> TokenTree:
-        model, growth, width = self.model, self._growth, shape.width
+        model, growth, width = self._draft.model, self._draft.growth, shape.width
         last_row = (self.backlog - 1) % model.plan.capacity.pass_rows
         self.read(self.backlog)
         model.cache.reserve(self._sequence, (shape.levels - 1) * width)
-        growth.plant(self._sequence, self._sampler, width, self.record.doubt)
+        growth.plant(self._sequence, self._sampler, width, self._draft.record.doubt)
         level, logits = growth.level(width), model.head(last_row, 1)
-        self._replays.run((1, 0), partial(growth.offer, logits))
+        self._draft.replays.run((1, 0), partial(growth.offer, logits))
         self.levels_grown = 1
         while self.levels_grown < shape.levels:
             if shape.least_chance and growth.promise(width) < shape.least_chance:
                 break
-            self._replays.run((0, width), partial(growth.take, width))
+            self._draft.replays.run((0, width), partial(growth.take, width))
             model.forward_on_device(*level)
-            self._replays.run((width, 0), partial(growth.offer, model.head(0, width)))
+            self._draft.replays.run((width, 0), partial(growth.offer, model.head(0, width)))
             self.levels_grown += 1
         self._grown = growth.harvest(1 + (self.levels_grown - 1) * width)
+        # The draft's cache has room for one tree.
+        self._holds_tree = self._draft.users == 1
+        if not self._holds_tree:
+            model.cache.trim(self._sequence, self._sequence.length)
         return _likeliest(self._grown, self._sampler.tokens[-1], shape.nodes)
 
     def learn(self) -> None:
         """Score the last tree, and keep in the cache the rows of it that came true."""
         grown, self._grown = self._grown, None
         if not grown:
-            self.record.fade()
+            self._draft.record.fade()
             return
         row_of = {source: row for row, source in enumerate(grown.sources.tolist()) if row}
         path, row = [], ROOT
         for token in self._sampler.tokens[self._sequence.length :]:
             offers = slice(row * CANDIDATES, (row + 1) * CANDIDATES)
             ranks = np.flatnonzero(grown.tokens[offers] == token).tolist()
-            self.record.note(grown.log_chances[offers], ranks[0] if ranks else None)
+            self._draft.record.note(grown.log_chances[offers], ranks[0] if ranks else None)
             if not ranks or offers.start + ranks[0] not in row_of:
                 break
             row = row_of[offers.start + ranks[0]]
             path.append(row - 1)
         # The newest token is always read afresh, since the next tree needs its logits.
-        self.model.cache.keep(self._sequence, path[: self.backlog - 1])
+        if self._holds_tree:
+            self._draft.model.cache.keep(self._sequence, path[: self.backlog - 1])
 
 
 def _likeliest(grown: Grown, root: int, nodes: int) -> TokenTree:

@@ -20,17 +20,15 @@ class Match(NamedTuple):
     position: int
 
 
-class NgramDrafter:
-    def __init__(self) -> None:
-        self._tokens: list[int] = []
-        self._indexed = 0
-        self._followers: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        # How often a match of each length has foretold the next token, starting from a guess.
-        self._reliability = [length / (length + 2.5) for length in range(LONGEST_MATCH + 1)]
+def usual_reliability() -> list[float]:
+    """A guess at how often a match of each length foretells the next token. Drafters refine it."""
+    return [length / (length + 2.5) for length in range(LONGEST_MATCH + 1)]
 
-    def begin(self, sampler: Sampler) -> None:
-        self._tokens, self._indexed = sampler.tokens, 0
-        self._followers.clear()
+
+class NgramDrafter:
+    def __init__(self, sampler: Sampler, reliability: list[float]) -> None:
+        self._tokens, self._reliability, self._indexed = sampler.tokens, reliability, 0
+        self._followers: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         while self._indexed < len(self._tokens):
             self._index_next()
 

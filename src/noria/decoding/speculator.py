@@ -2,11 +2,14 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from noria.decoding.drafter import Drafter
-from noria.decoding.model_drafter import ModelDrafter
-from noria.decoding.ngrams import NgramDrafter
+from noria.decoding.model_drafter import DraftModel, ModelDrafter
+from noria.decoding.ngrams import NgramDrafter, usual_reliability
 from noria.decoding.sampler import Sampler
 from noria.decoding.timings import Timings
 from noria.decoding.tree import TokenTree
@@ -23,93 +26,125 @@ HORIZON = 200
 """Tokens over which a rested draft must earn back the cost of catching up."""
 
 
+@dataclass
+class Drafters:
+    """Those of one sequence."""
+
+    ngrams: Drafter
+    model: ModelDrafter | None
+
+    def close(self) -> None:
+        model, self.model = self.model, None
+        if model:
+            model.close()
+
+
+class Want(NamedTuple):
+    drafters: Drafters
+    room: int
+    """The most nodes that the cache has room for."""
+    tokens_left: int
+
+
 class Speculator:
-    def __init__(self, plan: Plan, model: ModelDrafter | None, fixed_nodes: int | None) -> None:
-        self.model = model
+    def __init__(self, plan: Plan, draft: DraftModel | None, fixed_nodes: int | None) -> None:
+        self.draft = draft
         self._plan, self._fixed_nodes = plan, fixed_nodes
-        self._ngrams = NgramDrafter()
+        self._reliability = usual_reliability()
         self._passes, self._levels = Timings(has_floor=not plan.is_resident), Timings()
         self._has_decoded = False
         is_coarse = plan.is_bound_by_launches
         self.ladder = [rows for rows in ROW_LADDER if not is_coarse or rows.bit_count() == 1]
-        """The row counts that passes take, unless the user has set one."""
-        if model and not plan.device.is_synchronous:
+        """The row counts that one request's passes take, unless the user has set one."""
+        if draft and not plan.device.is_synchronous:
             sizes = [fixed_nodes] if fixed_nodes else [rows - 1 for rows in ROW_LADDER[1:]]
-            model.warm_up({draft_width(nodes) for nodes in sizes})
-
-    def begin(self, sampler: Sampler, prompt_rows: int, prompt_seconds: float) -> None:
-        self._passes.record(prompt_rows, prompt_seconds)
-        for drafter in self._drafters():
-            drafter.begin(sampler)
-
-    def propose(self, room: int, tokens_left: int) -> TokenTree:
-        """A tree of at most `room` nodes below its root, for an answer with `tokens_left` to go."""
-        most_levels = min(tokens_left - 1, MAX_DEPTH)
-        most_nodes = min(room, self._most_nodes()) if most_levels else 0
-        tree = self._ngrams.propose(Shape(most_nodes, most_levels))
-        if self._fixed_nodes:
-            if self.model and most_nodes:
-                levels = min(FIXED_LEVELS, most_nodes, most_levels)
-                tree.graft(self.model.propose(Shape(most_nodes, levels, draft_width(most_nodes))))
-            return tree.likeliest(most_nodes)
-        tokens_per_s = 1 / self._passes(1)
-        if self.model and (choice := self._model_shape(self.model, most_nodes, most_levels)):
-            shape, tokens_per_s = choice
-            tree.graft(self._timed_proposal(self.model, shape))
-            tree = tree.likeliest(most_nodes)
-        return tree.likeliest(self._worthwhile_nodes(tree, tokens_per_s))
-
-    def learn(self, rows: int, pass_seconds: float) -> None:
-        self._has_decoded = True
-        self._passes.record(rows, pass_seconds)
-        for drafter in self._drafters():
-            drafter.learn()
+            draft.warm_up({draft_width(nodes) for nodes in sizes})
 
     @property
     def has_hopeless_model(self) -> bool:
-        return bool(self.model and self.model.record.is_hopeless and not self._fixed_nodes)
+        return bool(self.draft and self.draft.record.is_hopeless and not self._fixed_nodes)
 
-    def _drafters(self) -> Iterator[Drafter]:
-        yield self._ngrams
-        if self.model:
-            yield self.model
+    def begin(self, sampler: Sampler) -> Drafters:
+        model = ModelDrafter(self.draft, sampler) if self.draft else None
+        return Drafters(NgramDrafter(sampler, self._reliability), model)
 
-    def _most_nodes(self) -> int:
+    def propose(self, wants: Sequence[Want], rows: int) -> list[TokenTree]:
+        """A tree for each, in a pass that has `rows` already. Nodes go where they promise most."""
+        most = min(self._most_nodes(rows), self._plan.capacity.pass_rows - rows)
+        bounds = [
+            Shape(min(room, most) if tokens_left > 1 else 0, min(tokens_left - 1, MAX_DEPTH))
+            for _, room, tokens_left in wants
+        ]
+        trees = [want.drafters.ngrams.propose(b) for want, b in zip(wants, bounds, strict=True)]
+        shape, tokens_per_s = self._model_shape(wants, bounds, rows, most)
+        for want, bound, tree in zip(wants, bounds, trees, strict=True):
+            if want.drafters.model and shape.nodes and bound.nodes:
+                own = shape._replace(levels=min(shape.levels, bound.levels))
+                tree.graft(self._timed_proposal(want.drafters.model, own))
+        ranked = sorted(
+            (-chance, number)
+            for number, (tree, bound) in enumerate(zip(trees, bounds, strict=True))
+            for chance in sorted(tree.chances[1:], reverse=True)[: bound.nodes]
+        )[:most]
+        if not self._fixed_nodes:
+            ranked = ranked[: self._worthwhile([-c for c, _ in ranked], rows, tokens_per_s)]
+        counts = Counter(number for _, number in ranked)
+        return [tree.likeliest(counts[number]) for number, tree in enumerate(trees)]
+
+    def learn(self, all_drafters: Sequence[Drafters], rows: int, pass_seconds: float) -> None:
+        self._has_decoded |= bool(all_drafters)
+        self._passes.record(rows, pass_seconds)
+        for drafters in all_drafters:
+            for drafter in filter(None, (drafters.ngrams, drafters.model)):
+                drafter.learn()
+
+    def _most_nodes(self, rows: int) -> int:
         if self._fixed_nodes:
             return self._fixed_nodes
         if not self._has_decoded:  # Only a streamed pass is sure to have time to spare.
             return 0 if self._plan.is_resident else min(self._plan.device.tree_rows // 8, 32) - 1
-        return min(4 * self._passes.largest, self._plan.capacity.tree_rows) - 1
+        return max(min(4 * self._passes.largest - rows, self._plan.capacity.tree_rows - 1), 0)
 
-    def _worthwhile_nodes(self, tree: TokenTree, tokens_per_s: float) -> int:
+    def _worthwhile(self, chances: Sequence[float], rows: int, tokens_per_s: float) -> int:
         """How many nodes, likeliest first, promise more tokens than their time is worth."""
-        gains = list(itertools.accumulate(tree.chances))
-        sizes = [rows for rows in self.ladder if rows <= len(tree)]
-        return max(sizes, key=lambda rows: gains[rows - 1] - tokens_per_s * self._passes(rows)) - 1
+        gains = [0.0, *itertools.accumulate(chances)]
+        sizes = [step - 1 for step in self.ladder if step <= len(gains)]
+        return max(sizes, key=lambda n: gains[n] - tokens_per_s * self._passes(rows + n))
 
     def _model_shape(
-        self, model: ModelDrafter, most_nodes: int, most_levels: int
-    ) -> tuple[Shape, float] | None:
-        """What to ask of the draft model and the speed that it promises, or None to let it rest."""
-        size = model.model.plan.layout.bytes_per_pass / self._plan.layout.bytes_per_pass
+        self, wants: Sequence[Want], bounds: Sequence[Shape], rows: int, most: int
+    ) -> tuple[Shape, float]:
+        """What to ask of the draft model for each request, and the tokens a second of them all."""
+        count, plain = len(wants), self._passes(rows)
+        most_nodes = min(max(bound.nodes for bound in bounds), -(-most // count))
+        most_levels, rest = max(bound.levels for bound in bounds), (Shape(0), count / plain)
+        if not self.draft or not most_nodes:
+            return rest
+        if self._fixed_nodes:
+            return Shape(most_nodes, min(FIXED_LEVELS, most_nodes), draft_width(most_nodes)), 0.0
+        size = self.draft.model.plan.layout.bytes_per_pass / self._plan.layout.bytes_per_pass
+
+        def pass_seconds(rows_each: int) -> float:
+            return self._passes(rows + count * (rows_each - 1))
 
         def level_seconds(width: int) -> float:
-            return self._levels(width) if self._levels else size * self._passes(width)
+            return count * (self._levels(width) if self._levels else size * self._passes(width))
 
-        miss, plain = model.record.miss, self._passes(1)
-        shape, rate = best_shape(self._passes, level_seconds, miss, most_nodes, most_levels)
+        miss = self.draft.record.miss
+        shape, rate = best_shape(pass_seconds, level_seconds, miss, most_nodes, most_levels)
+        backlogs = [want.drafters.model.backlog for want in wants if want.drafters.model]
+        catching_up = sum(size * self._passes(backlog) for backlog in backlogs if backlog > 2)
         saved = min(most_levels, HORIZON) * (plain - 1 / rate)
-        catching_up = size * self._passes(model.backlog) if model.backlog > 2 else 0.0
         if not shape.nodes or rate * plain < LEAST_GAIN or saved < catching_up:
-            return None
+            return rest
         # Spare candidates cost nothing, and the tree is cut by their chances afterwards.
         nodes, levels, width, _ = shape
         if not self._plan.device.is_synchronous:
-            return Shape(min(2 * nodes + 1, most_nodes), levels, width), rate
-        row_seconds = self._passes(nodes + 2) - self._passes(nodes + 1)
+            return Shape(2 * nodes + 1, levels, width), count * rate
+        row_seconds = pass_seconds(nodes + 2) - pass_seconds(nodes + 1)
         least_chance = rate * (level_seconds(width) + row_seconds) / (1 - miss)
-        levels = min(2 * levels + 2, most_levels, DRAFT_LEVELS)
-        return Shape(min(4 * nodes + 3, most_nodes), levels, width, least_chance), rate
+        levels = min(2 * levels + 2, DRAFT_LEVELS)
+        return Shape(4 * nodes + 3, levels, width, least_chance), count * rate
 
     def _timed_proposal(self, model: ModelDrafter, shape: Shape) -> TokenTree:
         if model.backlog > 2:

@@ -24,6 +24,10 @@ class Timings:
         return self._sizes[-1]
 
     def record(self, size: int, seconds: float) -> None:
+        # Few enough sizes that each is met again: the two leading bits, to the nearest.
+        step = 1 << max(size.bit_length() - 2, 0)
+        exact, size = size, (size + step // 2) // step * step
+        seconds *= self(size) / self(exact) if self else 1.0
         samples = self._samples.setdefault(size, deque(maxlen=5))
         samples.append(seconds)
         # Bad news about a size is believed only once it repeats, or it would never be tried again.

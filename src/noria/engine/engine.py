@@ -1,82 +1,141 @@
-"""The loop from prompt to tokens: draft a tree, check it in one pass, keep what held."""
+"""A loaded model that any number of threads may stream answers from.
+
+There is no loop in the background: a reader that has nothing to read runs the next pass for all.
+"""
 
 import threading
-import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from functools import lru_cache
-
-from torch import Tensor
+from dataclasses import replace
 
 from noria.base.errors import NoriaError, warn
 from noria.base.progress import Progress
-from noria.decoding.model_drafter import ModelDrafter
+from noria.decoding.model_drafter import DraftModel
 from noria.decoding.speculator import Speculator
-from noria.decoding.tree import TokenTree, walk
 from noria.engine.answer import Answer
+from noria.engine.batch import Batch
 from noria.engine.bench import time_pass
-from noria.engine.results import Completion
-from noria.model.cache import CachedSequence
+from noria.engine.prefix_files import PrefixFiles, cache_key, private_folder
+from noria.engine.prefixes import Prefixes
+from noria.engine.request import Request
+from noria.engine.results import Completion, Status
 from noria.model.loading import load_transformer
-from noria.model.passes import Segment
 from noria.model.transformer import Transformer
-from noria.planning.placement import Tier
 from noria.planning.plan import Plan
 
-LONG_PROMPT = 64
 CAPTURED_AHEAD = 16
-HEAD_ROWS = 4
-"""A walk visits few of a tree's rows, so their logits are computed on demand, in such blocks."""
 
 
 class Engine:
     def __init__(self, plan: Plan, fixed_nodes: int | None, progress: Progress) -> None:
-        self.plan, self._progress = plan, progress
-        self._answering, self._working = threading.Lock(), threading.Lock()
+        self.plan = plan
         self.speculator: Speculator | None = None
         self._draft: Transformer | None = None
+        self._changed = threading.Condition()
+        self._is_stepping, self._is_open = False, True
+        # cuBLAS takes a workspace for each thread that calls it, so many readers share one.
+        self._worker = ThreadPoolExecutor(1, "noria-pass") if plan.capacity.sequences > 1 else None
+        folder = private_folder(plan.cache_folder) if plan.cache_folder else None
         with ExitStack() as on_failure, plan.device.current():
-            drafter = None
+            draft = None
             if plan.draft:
                 self._draft = load_transformer(plan.draft, progress)
                 on_failure.callback(self._close_draft)
-                drafter = ModelDrafter(self._draft, plan.checkpoint.config.vocabulary_size)
+                draft = DraftModel(self._draft, plan.checkpoint.config.vocabulary_size)
             self.model = on_failure.enter_context(closing(load_transformer(plan, progress)))
             if plan.capacity.tree_rows:
-                self.speculator = Speculator(plan, drafter, fixed_nodes)
+                self.speculator = Speculator(plan, draft, fixed_nodes)
             if plan.is_bound_by_launches:
                 self._capture_small_passes()
+            cache = self.model.cache
+            files = PrefixFiles(folder, cache_key(plan), cache.page_bytes) if folder else None
+            self._prefixes = Prefixes(cache, plan.prefix_ram, files)
+            self._batch = Batch(self.model, self.speculator, self._prefixes, progress)
             on_failure.pop_all()
-        self._is_open = True
+        self._totals = self._batch.totals
         # Threads and pinned memory must end before the memory does, even if nobody closes this.
         for each in filter(None, (self.model, self._draft)):
             weakref.finalize(self, each.weights.close)
 
-    def stream(self, answer: Answer) -> Generator[str, None, Completion]:
-        """The text of each pass. Closing the generator abandons the answer."""
-        if not self._answering.acquire(blocking=False):
-            raise NoriaError("the model is still answering. Finish or close that stream first.")
-        sequence = CachedSequence()
+    def stream(
+        self, answer: Answer, cancelled: threading.Event | None = None
+    ) -> Generator[str, None, Completion]:
+        """The text of each pass. Closing the generator abandons the answer.
+
+        So does setting `cancelled`, from any thread; this then raises `CancelledError`.
+        """
+        if answer.finish_reason:
+            return answer.completion()
+        request = Request(answer, cancelled)
+        with self._changed:
+            if not self._is_open:
+                raise NoriaError("the model is closed. Load it again.")
+            self._batch.arrivals.append(request)
         try:
-            while not answer.finish_reason:
-                if text := self._advance(sequence, answer):
-                    yield text
+            while self._await_news(request):
+                yield request.pieces.popleft()
         finally:
-            if self._is_open:
-                self.model.cache.trim(sequence, 0)
-            self._answering.release()
+            request.is_abandoned = True
+        if request.error:
+            raise request.error
         return answer.completion()
 
+    def status(self) -> Status:
+        with self._changed:
+            everyone = (
+                [*self._batch.requests, *self._batch.arrivals.copy()] if self._is_open else []
+            )
+        live = [request for request in everyone if not request.is_unwanted]
+        running = [len(request.tokens) for request in live if request.sequence]
+        counts = {"running": len(running), "waiting": len(live) - len(running)}
+        return replace(self._totals, **counts, cache_tokens_used=sum(running))
+
     def close(self) -> None:
-        with self._working:
-            if self._is_open:
-                self._is_open = False
+        with self._changed:
+            was_open, self._is_open = self._is_open, False
+            self._changed.wait_for(lambda: not self._is_stepping)
+            if not was_open:
+                return
+            try:
+                self._batch.finish_all(
+                    NoriaError("the model was closed in the middle of this answer.")
+                )
+                self._prefixes.close()
+            finally:
+                self._changed.notify_all()
+                if self._worker:
+                    self._worker.shutdown()
                 self._close_draft()
-                self.speculator = None
                 self.model.close()
-                del self.model
+                self.speculator = None
+                del self.model, self._batch, self._prefixes
                 self.plan.device.release_memory()
+
+    def _await_news(self, request: Request) -> bool:
+        """Run or wait for passes until the request has text; False if it is over without."""
+        while True:
+            with self._changed:
+                while not (request.pieces or request.is_over):
+                    if self._is_open and not self._is_stepping:
+                        break
+                    self._changed.wait()
+                else:
+                    return bool(request.pieces)
+                self._is_stepping = True
+            try:
+                self._worker.submit(self._step).result() if self._worker else self._step()
+            finally:
+                with self._changed:
+                    self._is_stepping = False
+                    self._changed.notify_all()
+
+    def _step(self) -> None:
+        with self.plan.device.current():
+            self._batch.step()
+            if self.speculator and self.speculator.has_hopeless_model:
+                self._dismiss_draft(self.speculator)
 
     def _capture_small_passes(self) -> None:
         """In a short answer, capturing these would take back what small trees bring."""
@@ -84,74 +143,13 @@ class Engine:
             if rows <= min(CAPTURED_AHEAD, self.plan.capacity.context):
                 time_pass(self.model, rows, depth=0, repeats=1)
 
-    def _advance(self, sequence: CachedSequence, answer: Answer) -> str:
-        with self._working, self.plan.device.current():
-            if not self._is_open:
-                raise NoriaError("the model was closed in the middle of this answer.")
-            streamed = self.model.weights.streamed_bytes
-            streamed.clear()
-            text = (self._step if sequence.length else self._read_prompt)(sequence, answer)
-            answer.stats.bytes_from_ram += streamed[Tier.RAM]
-            answer.stats.bytes_from_disk += streamed[Tier.DISK]
-            return text
-
-    def _read_prompt(self, sequence: CachedSequence, answer: Answer) -> str:
-        start, rows = time.perf_counter(), len(answer.prompt)
-        segments = [Segment(sequence, answer.prompt)]
-        if rows <= LONG_PROMPT:
-            self.model.forward(segments)
-        else:
-            label = f"Reading {rows:,} tokens"
-            with self._progress(label, len(self.plan.layout.groups), "steps") as advance:
-                self.model.forward(segments, advance)
-        text = answer.take(answer.sampler.draw(self.model.head(rows - 1, 1)[0]))
-        self.model.cache.keep(sequence, range(rows))
-        answer.stats.prefill_s = time.perf_counter() - start
-        if self.speculator:
-            self.speculator.begin(answer.sampler, rows, answer.stats.prefill_s)
-        return text
-
-    def _step(self, sequence: CachedSequence, answer: Answer) -> str:
-        start = time.perf_counter()
-        tree = TokenTree(answer.sampler.tokens[-1])
-        if self.speculator:
-            room = self.plan.capacity.context - sequence.length - 1
-            tree = self.speculator.propose(room, answer.tokens_left)
-        drafted = time.perf_counter()
-
-        below_root = [parent - 1 for parent in tree.parents[1:]]
-        self.model.forward([Segment(sequence, tree.tokens, below_root)])
-        path, text = [], ""
-        for node, token in walk(tree, self._logits_of(len(tree)), answer.sampler):
-            path.append(node)
-            text += answer.take(token)
-            if answer.finish_reason:
-                break
-        self.model.cache.keep(sequence, path)
-        checked = time.perf_counter()
-
-        if self.speculator:
-            self.speculator.learn(len(tree), checked - drafted)
-            if self.speculator.has_hopeless_model:
-                self._dismiss_draft(self.speculator)
-        answer.stats.passes += 1
-        answer.stats.drafted_tokens += len(tree) - 1
-        answer.stats.pass_s += checked - drafted
-        answer.stats.draft_s += drafted - start + time.perf_counter() - checked
-        return text
-
-    def _logits_of(self, rows: int) -> Callable[[int], Tensor]:
-        @lru_cache(maxsize=1)
-        def block(first: int) -> Tensor:
-            return self.model.head(first, min(HEAD_ROWS, rows - first))
-
-        return lambda row: block(row - row % HEAD_ROWS)[row % HEAD_ROWS]
-
     def _dismiss_draft(self, speculator: Speculator) -> None:
         """Stop using a useless draft, and give its memory to the weights that it displaced."""
         assert self.plan.draft
         warn(f"{self.plan.draft.checkpoint.name} does not predict this model, so it is not used.")
-        speculator.model = None
+        speculator.draft = None
+        for drafters in filter(None, (request.drafters for request in self._batch.requests)):
+            drafters.close()
         if not self.plan.is_resident:
             self._close_draft()
             self.plan.device.release_memory()

@@ -36,7 +36,9 @@ def plan_scoring(
         window_bytes = cache_bytes(source.checkpoint.config, len(windows[0]))
         enough = PASS_CHUNKS * first.device.chunk_rows // len(windows[0])
         together = max(min(len(windows), enough, budget.room // 4 // window_bytes), 1)
-        planner = Planner.on(source, options, first.device, budget).demanding(sequences=together)
+        planner = Planner.on(source, options, first.device, budget).demanding(
+            sequences=together, contexts=together
+        )
         try:
             plans.append(planner.with_draft(None))
         except BudgetError as error:

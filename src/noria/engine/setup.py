@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from noria.base.errors import NoriaError, warn
 from noria.base.options import LoadOptions
@@ -37,6 +38,7 @@ class Planner:
         demand = Demand(
             context=options.ctx_size,
             tree_rows=0 if options.draft == "none" else options.draft_nodes or device.tree_rows,
+            cache_folder=None if options.cache_dir is None else Path(options.cache_dir),
             resident_layers=options.n_gpu_layers,
             adapters=open_adapters(options.lora, source.checkpoint),
         )

@@ -4,11 +4,12 @@ A pass writes a sequence's rows after its kept ones, a tree's side branches incl
 moves the chosen rows together, and the rest are forgotten.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noria.formats.config import Config
@@ -19,6 +20,16 @@ from noria.kernels.interface import PAGE_TOKENS
 class CachedSequence:
     pages: list[int] = field(default_factory=list)
     length: int = 0
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def common_prefix(first: ArrayLike, second: ArrayLike) -> int:
+    a, b = np.asarray(first), np.asarray(second)
+    length = min(len(a), len(b))
+    return int(np.append(a[:length] != b[:length], True).argmax())
 
 
 class Cache:
@@ -32,20 +43,30 @@ class Cache:
     def free_pages(self) -> int:
         return len(self._free)
 
+    @property
+    def page_bytes(self) -> int:
+        return self._memory[0].nbytes
+
     def layer(self, index: int) -> Tensor:
         return self._memory[:, index]
 
     def fork(self, sequence: CachedSequence) -> CachedSequence:
         """A sequence with the same past. The two share pages until one of them writes."""
-        pages = sequence.pages[: math.ceil(sequence.length / PAGE_TOKENS)]
+        pages = sequence.pages[: pages_for(sequence.length)]
         for page in pages:
             self._users[page] += 1
         return CachedSequence(pages, sequence.length)
 
+    def shortfall(self, sequence: CachedSequence, rows: int) -> int:
+        """The pages that `reserve` would lack."""
+        new = max(pages_for(sequence.length + rows) - len(sequence.pages), 0)
+        return max(new + self._shares_last_page(sequence) - len(self._free), 0)
+
     def reserve(self, sequence: CachedSequence, rows: int) -> None:
         """Give the sequence pages of its own for `rows` more rows."""
-        partial = sequence.length // PAGE_TOKENS
-        if partial < len(sequence.pages) and self._users[shared := sequence.pages[partial]] > 1:
+        if self._shares_last_page(sequence):
+            partial = sequence.length // PAGE_TOKENS
+            shared = sequence.pages[partial]
             sequence.pages[partial] = self._take()
             self._memory[sequence.pages[partial]] = self._memory[shared]
             self._users[shared] -= 1
@@ -69,11 +90,28 @@ class Cache:
     def trim(self, sequence: CachedSequence, length: int) -> None:
         """Forget everything from `length` on. Zero releases the sequence."""
         sequence.length = length
-        while len(sequence.pages) > math.ceil(length / PAGE_TOKENS):
+        while len(sequence.pages) > pages_for(length):
             page = sequence.pages.pop()
             self._users[page] -= 1
             if not self._users[page]:
                 self._free.append(page)
+
+    def export(self, sequence: CachedSequence) -> Iterator[Tensor]:
+        """Copies in RAM of its pages, without whatever lies past its end."""
+        for number in range(pages_for(sequence.length)):
+            page = self._memory[sequence.pages[number]].to("cpu", copy=True)
+            page[:, :, :, sequence.length - number * PAGE_TOKENS :] = 0
+            yield page
+
+    def restore(self, sequence: CachedSequence, pages: Iterable[Tensor], length: int) -> None:
+        """Fill an empty sequence, for which `length` rows are reserved, from `export`."""
+        for target, page in zip(sequence.pages, pages, strict=False):
+            self._memory[target].view(-1).copy_(page.view(-1))
+        sequence.length = length
+
+    def _shares_last_page(self, sequence: CachedSequence) -> bool:
+        partial = sequence.length // PAGE_TOKENS
+        return partial < len(sequence.pages) and self._users[sequence.pages[partial]] > 1
 
     def _place(self, sequence: CachedSequence, row: int) -> tuple[int, int]:
         page, slot = divmod(sequence.length + row, PAGE_TOKENS)

@@ -5,6 +5,9 @@ from typing import Any
 
 from noria.kernels.interface import Backend
 
+MOST_KEPT = 96
+"""Batches come in many shapes. The one used longest ago is forgotten."""
+
 
 class Replays:
     def __init__(self, backend: Backend[Any], *, torch_ops: bool = False) -> None:
@@ -15,8 +18,12 @@ class Replays:
         """Equal keys promise the same calls on the same tensors."""
         if key not in self._captured:
             work()
-            self._captured[key] = None
-            return
-        replay = self._captured[key] or self._backend.capture(work, torch_ops=self._torch_ops)
+            replay = None
+        else:
+            replay = self._captured.pop(key) or self._backend.capture(
+                work, torch_ops=self._torch_ops
+            )
+            replay()
         self._captured[key] = replay
-        replay()
+        if len(self._captured) > MOST_KEPT:
+            del self._captured[next(iter(self._captured))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from noria.base.errors import NoriaError
 from noria.base.units import as_budget, format_size, round_up
@@ -29,6 +30,8 @@ from noria.planning.placement import (
 )
 
 DEFAULT_CONTEXTS = (8192, 4096, 2048, 1024, 512)
+PREFIX_CACHES = 4
+"""Past conversations get spare RAM up to this many times the size of the cache."""
 
 
 class BudgetError(NoriaError):
@@ -56,6 +59,9 @@ class Demand:
     """A default context is raised to this."""
     tree_rows: int = 0
     sequences: int = 1
+    contexts: int = 1
+    """The cache, which all sequences share, holds this many full contexts."""
+    cache_folder: Path | None = None
     resident_layers: int | None = None
     adapters: Adapters = field(default_factory=Adapters)
 
@@ -71,6 +77,9 @@ class Plan:
     """What else lies where the arithmetic happens, by name."""
     adapters: Adapters = field(default_factory=Adapters)
     draft: "Plan | None" = None
+    prefix_ram: int = 0
+    """RAM for the keys and values of past conversations, taken only as they come."""
+    cache_folder: Path | None = None
 
     def weight_bytes(self, tier: Tier) -> int:
         vectors = self.layout.vectors if tier is self.placement.home else ()
@@ -96,6 +105,13 @@ class Plan:
         resident = total_footprint(m for m in self.layout.matrices if tiers[m.name] is home)
         return resident + self.placement.ring_bytes + sum(self.overheads.values())
 
+    @property
+    def ram_bytes(self) -> int:
+        if self.placement.home is Tier.RAM:
+            return self.home_bytes
+        in_ram = (m for m in self.layout.matrices if self.placement.tiers[m.name] is Tier.RAM)
+        return total_footprint(in_ram) + self.placement.staging_bytes
+
 
 def _overheads(checkpoint: Checkpoint, device: Device, capacity: Capacity) -> dict[str, int]:
     config = checkpoint.config
@@ -110,7 +126,7 @@ def _overheads(checkpoint: Checkpoint, device: Device, capacity: Capacity) -> di
 def _plan_draft(draft: Checkpoint, device: Device, target: Capacity) -> Plan:
     """A draft is wholly resident, embedding included, so that it needs nothing from the host."""
     tree_rows, rows = DRAFT_LEVELS * draft_width(target.tree_rows), min(device.chunk_rows, 128)
-    capacity = Capacity(target.context, target.context + tree_rows, rows, rows, tree_rows)
+    capacity = Capacity(target.context, target.cache_tokens + tree_rows, rows, rows, tree_rows)
     layout = Layout.of(draft)
     home = Tier.RAM if device.name == "cpu" else Tier.VRAM
     tiers = dict.fromkeys((info.name for info in layout.matrices), home)
@@ -150,7 +166,7 @@ def make_plan(
     if host_room is not None and host_room < LEAST_STAGING:
         raise _too_small(checkpoint, "RAM", host_room, LEAST_STAGING, "")
     for context in _contexts(checkpoint, budget, demand):
-        tokens = round_up(context, PAGE_TOKENS) * demand.sequences
+        tokens = round_up(context, PAGE_TOKENS) * demand.contexts
         capacity = Capacity(
             context, tokens, tokens, min(tokens, chunk_rows(checkpoint.config, device.chunk_rows)),
             demand.tree_rows, demand.sequences, demand.adapters.rank,
@@ -167,16 +183,12 @@ def make_plan(
             if draft_plan:
                 staged = replace(draft_plan.placement, staging_bytes=placement.staging_bytes)
                 draft_plan = replace(draft_plan, placement=staged)
-            return Plan(
-                checkpoint,
-                layout,
-                device,
-                capacity,
-                placement,
-                overheads,
-                demand.adapters,
-                draft_plan,
-            )
+            plan = Plan(
+                checkpoint, layout, device, capacity, placement, overheads,
+                demand.adapters, draft_plan, cache_folder=demand.cache_folder,
+            )  # fmt: skip
+            spare = min(budget.ram - plan.ram_bytes, PREFIX_CACHES * overheads["cache"])
+            return replace(plan, prefix_ram=spare)
     least = sum(overheads.values()) + least_room(layout)
     detail = f" with a context of {context:,} tokens" + (f" and {draft.name}" if draft else "")
     raise _too_small(checkpoint, "RAM" if host_room is None else "VRAM", budget.room, least, detail)

@@ -70,7 +70,7 @@ class WeightStore:
         if not self.placement.streamed(group):
             yield [self._resident[info.name] for info in group]
             return
-        try:
+        with self._restarting_on_failure():
             if next(self._upcoming, None) != index:  # The last pass was cut short.
                 self._start_ring(index)
                 next(self._upcoming)
@@ -79,9 +79,6 @@ class WeightStore:
                 for info in self.placement.streamed(group):
                     self.streamed_bytes[self.placement.tiers[info.name]] += info.size
                 yield [self.resident(i) or as_matrix(i, arrived[i.name]) for i in group]
-        except BaseException:
-            self._stop_ring()
-            raise
 
     def embedding_rows(self, tokens: Sequence[int]) -> Tensor:
         """The bytes of some rows of an embedding that is not resident, in RAM."""
@@ -93,7 +90,8 @@ class WeightStore:
         extents = [each for token in tokens for each in info.locate(token * row_bytes, row_bytes)]
         rows = torch.empty(len(tokens) * row_bytes, dtype=torch.uint8)
         targets = rows.split([extent.size for extent in extents])
-        list(self._row_readers.map(self._reader.read, extents, targets))
+        with self._restarting_on_failure():
+            list(self._row_readers.map(self._reader.read, extents, targets))
         return rows
 
     def widen(self, room: int) -> None:
@@ -154,6 +152,15 @@ class WeightStore:
                 f"{format_size(unpinned)} of RAM could not be pinned (WSL2 allows about 1 GB), so "
                 "it goes through a small pinned buffer. Passes may take up to twice as long."
             )
+
+    @contextmanager
+    def _restarting_on_failure(self) -> Iterator[None]:
+        """The ring may have read ahead into the same fault. The next pass must not inherit it."""
+        try:
+            yield
+        except BaseException:
+            self._stop_ring()
+            raise
 
     def _start_ring(self, first: int) -> None:
         self._stop_ring()

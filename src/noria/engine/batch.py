@@ -1,0 +1,227 @@
+"""One pass for all live requests: draft trees, check them beside any prompts, keep what held."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import NamedTuple
+
+from torch import Tensor
+
+from noria.base.errors import NoriaError
+from noria.base.progress import Progress
+from noria.decoding.speculator import Speculator, Want
+from noria.decoding.tree import TokenTree, walk
+from noria.engine.prefixes import Prefixes
+from noria.engine.request import Request
+from noria.engine.results import Status
+from noria.engine.scheduler import admitted, share_rows
+from noria.kernels.interface import PAGE_TOKENS
+from noria.model.passes import Segment
+from noria.model.transformer import Transformer
+from noria.planning.placement import Tier
+
+LONG_PROMPT = 64
+SHARED_PROMPT_CHUNKS = 4
+"""Where others may arrive, a long prompt is read in passes of this many chunks."""
+HEAD_ROWS = 4
+"""A walk visits few of a tree's rows, so their logits are computed on demand, in such blocks."""
+
+
+class Share(NamedTuple):
+    """A request's rows in a pass. The last of the chain is the root of its tree, if it has one."""
+
+    request: Request
+    segment: Segment
+    tree: TokenTree | None
+
+
+class Batch:
+    """Any thread may append to `arrivals`; one at a time does the rest."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        speculator: Speculator | None,
+        prefixes: Prefixes,
+        progress: Progress,
+    ) -> None:
+        self.arrivals: deque[Request] = deque()
+        self.requests: list[Request] = []
+        """Oldest first."""
+        self.totals = Status()
+        self._model, self._capacity = model, model.plan.capacity
+        self._speculator, self._prefixes, self._progress = speculator, prefixes, progress
+
+    def step(self) -> None:
+        """A failure of the pass fails those in it; one in a request's own tokens, only that."""
+        try:
+            if running := self._admit():
+                self._run(running)
+        except BaseException as error:
+            cause = error if isinstance(error, Exception) else NoriaError("it was interrupted.")
+            for request in [each for each in self.requests if each.sequence] or self.requests[:1]:
+                self._finish(request, cause, is_sound=False)
+            if cause is not error:
+                raise
+
+    def finish_all(self, error: Exception) -> None:
+        for request in [*self._with_arrivals()]:
+            self._finish(request, error)
+
+    def _with_arrivals(self) -> list[Request]:
+        while self.arrivals:
+            self.requests.append(self.arrivals.popleft())
+        return self.requests
+
+    def _admit(self) -> list[Request]:
+        for request in [each for each in self._with_arrivals() if each.is_unwanted]:
+            self._finish(request, CancelledError())
+        needs = [request.pages for request in self.requests]
+        count = admitted(needs, self._capacity.pages, self._capacity.sequences)
+        for request in self.requests[count:]:
+            self._release(request, is_sound=True)
+        running = self.requests[:count]
+        for request in (each for each in running if not each.sequence):
+            live = [(each.tokens, each.sequence) for each in running if each.sequence]
+            request.sequence = self._prefixes.resume(request.tokens[:-1], live)
+            if not request.has_begun:
+                request.answer.stats.cached_tokens = request.sequence.length
+        return running
+
+    def _run(self, running: list[Request]) -> None:
+        start, streamed = time.perf_counter(), self._model.weights.streamed_bytes
+        streamed.clear()
+        shares = self._share(running)
+        segments = [share.segment for share in shares]
+        had_begun = [request.has_begun for request in running]
+        drafted = time.perf_counter()
+
+        rows = sum(len(segment.tokens) for segment in segments)
+        self._forward(segments)
+        logits, first = self._logits_of(rows), 0
+        for share in shares:
+            try:
+                self._settle(share, logits, first)
+            except NoriaError as error:
+                self._finish(share.request, error, is_sound=False)
+            first += len(share.segment.tokens)
+        self._model.plan.device.synchronize()
+        checked = time.perf_counter()
+
+        if self._speculator:
+            drafters = [each.drafters for each in running if each.drafters]
+            self._speculator.learn(drafters, rows, checked - drafted)
+        end = time.perf_counter()
+        for (request, segment, _), is_answering in zip(shares, had_begun, strict=True):
+            stats = request.answer.stats
+            stats.bytes_from_ram += streamed[Tier.RAM]
+            stats.bytes_from_disk += streamed[Tier.DISK]
+            if is_answering:
+                stats.passes += 1
+                stats.drafted_tokens += len(segment.parents)
+                stats.pass_s += checked - drafted
+                stats.draft_s += drafted - start + end - checked
+            else:
+                stats.prefill_s += end - start
+            if request.answer.finish_reason and not request.is_over:
+                self._finish(request)
+        self.totals.passes += 1
+        self.totals.busy_s += end - start
+        self.totals.bytes_from_ram += streamed[Tier.RAM]
+        self.totals.bytes_from_disk += streamed[Tier.DISK]
+
+    def _share(self, running: list[Request]) -> list[Share]:
+        capacity, sequences = self._capacity, [each.sequence for each in running if each.sequence]
+        unread = [len(r.tokens) - s.length for r, s in zip(running, sequences, strict=True)]
+        most = capacity.pass_rows
+        if capacity.sequences > 1:
+            most = min(most, SHARED_PROMPT_CHUNKS * capacity.chunk_rows)
+        counts = share_rows(unread, most, min(capacity.chunk_rows + len(running), most))
+        answering = [r for r, n in zip(running, unread, strict=True) if n == 1 and r.has_begun]
+        trees = self._draft(answering, running, sum(counts))
+        shares = []
+        for request, sequence, count in zip(running, sequences, counts, strict=True):
+            end = sequence.length + count
+            tree = trees.get(request) or TokenTree(request.tokens[end - 1])
+            tokens = request.tokens[sequence.length : end] + tree.tokens[1:]
+            segment = Segment(sequence, tokens, [parent - 1 for parent in tree.parents[1:]])
+            shares.append(Share(request, segment, tree if end == len(request.tokens) else None))
+        return shares
+
+    def _draft(
+        self, answering: list[Request], running: list[Request], rows: int
+    ) -> dict[Request, TokenTree]:
+        if not self._speculator or not answering:
+            return {}
+        # Trees lie in pages that no request needs yet.
+        spare_pages = (self._capacity.pages - sum(r.pages for r in running)) // len(answering)
+        wants = []
+        for request in answering:
+            request.drafters = request.drafters or self._speculator.begin(request.answer.sampler)
+            end = min((request.pages + spare_pages) * PAGE_TOKENS, self._capacity.context)
+            wants.append(
+                Want(request.drafters, end - len(request.tokens), request.answer.tokens_left)
+            )
+        return dict(zip(answering, self._speculator.propose(wants, rows), strict=True))
+
+    def _forward(self, segments: list[Segment]) -> None:
+        for segment in segments:
+            self._prefixes.reserve(segment.sequence, len(segment.tokens))
+        longest = max(segment.chain_length for segment in segments)
+        if longest <= LONG_PROMPT or self._capacity.sequences > 1:
+            self._model.forward(segments)
+            return
+        steps = len(self._model.plan.layout.groups)
+        with self._progress(f"Reading {longest:,} tokens", steps, "steps") as advance:
+            self._model.forward(segments, advance)
+
+    def _settle(self, share: Share, logits: Callable[[int], Tensor], first_row: int) -> None:
+        request, segment, tree = share
+        answer, root, text = request.answer, segment.chain_length - 1, ""
+        kept, had_begun = list(range(root if tree else root + 1)), request.has_begun
+        if tree:
+            steps = walk(tree, lambda node: logits(first_row + root + node), answer.sampler)
+            for node, token in steps:
+                kept.append(root + node)
+                text += answer.take(token)
+                self.totals.generated_tokens += 1
+                if answer.finish_reason:
+                    break
+            self.totals.decoding_steps += 1
+        self._model.cache.keep(segment.sequence, kept)
+        if request.has_begun and not had_begun:
+            self.totals.prompt_tokens += len(answer.prompt)
+            self.totals.cached_tokens += answer.stats.cached_tokens
+        if text:
+            request.pieces.append(text)
+
+    def _logits_of(self, rows: int) -> Callable[[int], Tensor]:
+        """Blocks begin at the row asked for, since a walk only goes forward."""
+        block: list[tuple[int, Tensor]] = []
+
+        def logits(row: int) -> Tensor:
+            if not block or not 0 <= row - block[0][0] < len(block[0][1]):
+                block[:] = [(row, self._model.head(row, min(HEAD_ROWS, rows - row)))]
+            return block[0][1][row - block[0][0]]
+
+        return logits
+
+    def _release(self, request: Request, *, is_sound: bool) -> None:
+        sequence, drafters = request.sequence, request.drafters
+        request.sequence = request.drafters = None
+        if drafters:
+            drafters.close()
+        if sequence and is_sound:
+            self._prefixes.store(request.tokens, sequence)
+        elif sequence:
+            self._model.cache.trim(sequence, 0)
+
+    def _finish(
+        self, request: Request, error: Exception | None = None, *, is_sound: bool = True
+    ) -> None:
+        self.requests.remove(request)
+        try:
+            self._release(request, is_sound=is_sound)
+        finally:
+            request.error, request.is_over = error, True

@@ -1,0 +1,39 @@
+"""An answer's place in the engine, between the thread that reads it and the one that computes."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+
+from noria.decoding.speculator import Drafters
+from noria.engine.answer import Answer
+from noria.model.cache import CachedSequence, pages_for
+
+
+@dataclass(eq=False)
+class Request:
+    answer: Answer
+    cancelled: threading.Event | None = None
+    is_abandoned: bool = False
+    pieces: deque[str] = field(default_factory=deque)
+    """Text that its reader has not taken yet."""
+    is_over: bool = False
+    error: BaseException | None = None
+    sequence: CachedSequence | None = None
+    """None while it waits."""
+    drafters: Drafters | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.answer.sampler.tokens
+
+    @property
+    def pages(self) -> int:
+        return pages_for(len(self.tokens))
+
+    @property
+    def has_begun(self) -> bool:
+        return len(self.tokens) > len(self.answer.prompt)
+
+    @property
+    def is_unwanted(self) -> bool:
+        return self.is_abandoned or bool(self.cancelled and self.cancelled.is_set())
