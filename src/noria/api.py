@@ -1,7 +1,7 @@
 """The public Python surface."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Self
 
@@ -54,24 +54,31 @@ class Model:
 
     def generate(self, prompt: str, **options: Any) -> Completion:
         """Answer a prompt, with the options of `noria run`, such as `max_tokens` and `temp`."""
-        stream = self.stream(prompt, **options)
-        for _ in stream:
-            pass
-        assert stream.completion
-        return stream.completion
+        if not isinstance(prompt, str):
+            raise TypeError(f"the prompt must be a str, not {type(prompt).__name__}")
+        return _whole(self.stream(prompt, **options))
 
-    def stream(self, prompt: str, **options: Any) -> Stream:
-        """As `generate`, piece by piece."""
+    def chat(self, messages: Sequence[Mapping[str, str]], **options: Any) -> Completion:
+        """The next turn after `messages`, each with a `role` and a `content`."""
+        if isinstance(messages, str):
+            raise TypeError("chat takes a list of messages; generate takes a str")
+        return _whole(self.stream(messages, **options))
+
+    def stream(self, prompt: str | Sequence[Mapping[str, str]], **options: Any) -> Stream:
+        """As `generate` or `chat`, piece by piece."""
         from noria.engine.answer import Answer
 
         if not self._engine:
             raise NoriaError("the model is closed. Load it again.")
-        how = Prompting(
-            **{f.name: options.pop(f.name) for f in fields(Prompting) if f.name in options}
-        )
+        if isinstance(prompt, str):
+            names = [each.name for each in fields(Prompting) if each.name in options]
+            tokens = self._source.encode(prompt, Prompting(**{n: options.pop(n) for n in names}))
+        else:
+            tokens = self._source.encode_chat(prompt)
         settings, context = Sampling(**options), self._engine.plan.capacity.context
-        answer = Answer(self._source.encode(prompt, how), settings, self._source.tokenizer, context)
-        return Stream(self._engine.stream(answer))
+        return Stream(
+            self._engine.stream(Answer(tokens, settings, self._source.tokenizer, context))
+        )
 
     def close(self) -> None:
         engine, self._engine = self._engine, None
@@ -83,6 +90,13 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _whole(stream: Stream) -> Completion:
+    for _ in stream:
+        pass
+    assert stream.completion
+    return stream.completion
 
 
 def load(model: str | os.PathLike[str], **options: Any) -> Model:

@@ -45,7 +45,7 @@ def run(
         min(ANSWER_ROOM, len(tokens)) if sampling.max_tokens in (None, -1) else sampling.max_tokens
     )
     planner = Planner.here(source, options).demanding(least_context=len(tokens) + (room or 1))
-    plan = planner.plan(bars, _may_fetch)
+    plan = planner.plan(bars, may_fetch)
     answer = Answer(tokens, sampling, source.tokenizer, plan.capacity.context)
     note(summary(plan))
     with (
@@ -85,7 +85,7 @@ def tokenize(
         print(*ids)
 
 
-def _may_fetch(partner: "Partner") -> bool:
+def may_fetch(partner: "Partner") -> bool:
     if not sys.stdin or sys.stdin.closed or not (sys.stdin.isatty() and sys.stderr.isatty()):
         return False
     size = format_size(partner.size)

@@ -111,7 +111,8 @@ class ModelDrafter:
         for token in self._sampler.tokens[self._sequence.length :]:
             offers = slice(row * CANDIDATES, (row + 1) * CANDIDATES)
             ranks = np.flatnonzero(grown.tokens[offers] == token).tolist()
-            self._draft.record.note(grown.log_chances[offers], ranks[0] if ranks else None)
+            if not self._sampler.steering.moves_logits:  # A draft cannot foresee a schema.
+                self._draft.record.note(grown.log_chances[offers], ranks[0] if ranks else None)
             if not ranks or offers.start + ranks[0] not in row_of:
                 break
             row = row_of[offers.start + ranks[0]]

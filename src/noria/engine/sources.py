@@ -49,8 +49,6 @@ class Source:
         return ChatTemplate(self.checkpoint.vocabulary, self.tokenizer)
 
     def encode(self, prompt: str, how: Prompting) -> list[int]:
-        if not isinstance(prompt, str):
-            raise TypeError(f"the prompt must be a str, not {type(prompt).__name__}")
         if how.raw:
             return self.checked(self.tokenizer.encode(prompt, special=how.special))
         system = [] if how.system is None else [{"role": "system", "content": how.system}]

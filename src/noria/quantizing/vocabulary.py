@@ -59,6 +59,8 @@ def vocabulary_keys(vocabulary: Vocabulary, size: int) -> dict[str, Any]:
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     if template := read_template(vocabulary):
         keys["tokenizer.chat_template"] = template
+    if template := read_template(vocabulary, "tool_use"):
+        keys["tokenizer.chat_template.tool_use"] = template
     return keys
 
 

@@ -1,0 +1,136 @@
+"""`noria chat`."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from noria.api import Stream
+from noria.base.errors import NoriaError
+from noria.base.options import LoadOptions, Sampling
+from noria.cli import saved_chat
+from noria.cli.console import Bars, note
+from noria.cli.run import may_fetch
+
+if TYPE_CHECKING:
+    from noria.engine.engine import Engine
+    from noria.engine.sources import Source
+
+HELP = """\
+/save FILE   /load FILE   /undo   /clear   /exit
+Alt-Enter starts a new line, and Ctrl-C stops an answer. Write // for a leading /."""
+
+
+def chat(
+    model: str,
+    sampling: Sampling,
+    options: LoadOptions,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+) -> None:
+    """Hold a conversation in the terminal."""
+    from noria.cli.chat_screen import line_reader
+    from noria.cli.plan_view import summary
+    from noria.engine.engine import Engine
+    from noria.engine.setup import Planner
+    from noria.engine.sources import Source
+
+    bars = Bars()
+    source = Source(model, options.tokenizer_rule, bars)
+    _ = source.template  # A model without one should be refused before it is loaded.
+    plan = Planner.here(source, options).plan(bars, may_fetch)
+    note(summary(plan))
+    with closing(Engine(plan, options.draft_nodes, bars)) as engine:
+        talk = Talk(source, engine, sampling, system)
+        note(HELP)
+        talk.hold(line_reader(lambda: talk.status))
+
+
+class Talk:
+    def __init__(
+        self, source: "Source", engine: "Engine", sampling: Sampling, system: str | None
+    ) -> None:
+        self._source, self._engine, self._sampling = source, engine, sampling
+        self._messages = [] if system is None else [{"role": "system", "content": system}]
+        self._context = engine.plan.capacity.context
+        self.status = f"context {self._context:,}"
+
+    def hold(self, read_line: Callable[[], str]) -> None:
+        while True:
+            try:
+                line = read_line()
+                if line.strip() == "/exit":
+                    return
+                if line.startswith("/") and not line.startswith("//"):
+                    self._obey(*line.strip().split(maxsplit=1))
+                elif line.strip():
+                    self._answer(line.removeprefix("/"))
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+            except NoriaError as error:
+                note(f"error: {error}", "red")
+
+    def _obey(self, command: str, argument: str = "") -> None:
+        roles = [message["role"] for message in self._messages]
+        questions = [index for index, role in enumerate(roles) if role == "user"]
+        match command, bool(argument):
+            case "/save", True:
+                saved_chat.save(Path(argument).expanduser(), self._messages)
+            case "/load", True:
+                self._messages = saved_chat.load(Path(argument).expanduser())
+            case "/undo" | "/clear", False:
+                if questions:
+                    del self._messages[questions[-1 if command == "/undo" else 0] :]
+            case "/help", False:
+                return note(HELP)
+            case _:
+                raise NoriaError(f"these are the commands:\n{HELP}")
+        return note(f"{len(self._messages)} messages")
+
+    def _answer(self, question: str) -> None:
+        from noria.cli.chat_screen import answer_printer
+        from noria.engine.answer import Answer
+
+        messages = [*self._messages, {"role": "user", "content": question}]
+        prompt = self._source.encode_chat(messages)
+        answer, text = Answer(prompt, self._sampling, self._source.tokenizer, self._context), ""
+        with (
+            suppress(CancelledError),
+            _first_interrupt() as interrupted,
+            Stream(self._engine.stream(answer, interrupted)) as stream,
+            answer_printer() as show,
+        ):
+            for piece in stream:
+                text += piece
+                show(piece)
+        self._messages = [*messages, {"role": "assistant", "content": text}]
+        stats, used = answer.stats, len(answer.sampler.tokens)
+        self.status = f"context {used:,} of {self._context:,}, {stats.cached_tokens:,} cached"
+        if stats.passes:
+            decoded = used - len(prompt) - 1
+            speed, per_pass = decoded / (stats.pass_s + stats.draft_s), decoded / stats.passes
+            self.status = f"{speed:.1f} tokens/s, {per_pass:.1f} a pass; {self.status}"
+
+
+@contextmanager
+def _first_interrupt() -> Iterator[threading.Event]:
+    """Ctrl-C lets the pass end, so that its work stays cached. A second one does not wait."""
+    interrupted = threading.Event()
+
+    def on_interrupt(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, usual)
+
+    usual = signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, usual)

@@ -1,0 +1,194 @@
+"""Requests that share passes, and the prefix cache, against answering each alone and afresh."""
+
+import os
+import random
+import shutil
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import tiny, tiny_adapter
+
+import noria
+from noria.base.options import LoadOptions, Sampling
+from noria.base.progress import silent
+from noria.engine import prefix_files
+from noria.engine.answer import Answer
+from noria.engine.engine import Engine
+from noria.engine.scheduler import admitted, share_rows
+from noria.engine.setup import Planner
+from noria.engine.sources import Source
+
+
+class Rig:
+    def __init__(self, engine, source):
+        self.engine, self._tokenizer = engine, source.tokenizer
+
+    def stream(self, prompt, seed=0, n=25, cancelled=None):
+        context, settings = self.engine.plan.capacity.context, Sampling(seed=seed, max_tokens=n)
+        answer = Answer(prompt, settings, self._tokenizer, context, quiet=True)
+        return noria.Stream(self.engine.stream(answer, cancelled))
+
+    def answer(self, *arguments, **named):
+        stream = self.stream(*arguments, **named)
+        assert "".join(stream) == stream.completion.text
+        return stream.completion
+
+
+@contextmanager
+def running(model=None, sequences=8, prefix_ram=None, **options):
+    settings = LoadOptions(**{"device": "cpu", "draft": "none", "ctx_size": 512} | options)
+    source = Source(model or tiny.folder())
+    plan = Planner.here(source, settings).demanding(sequences=sequences).plan()
+    plan = plan if prefix_ram is None else replace(plan, prefix_ram=prefix_ram)
+    with closing(Engine(plan, settings.draft_nodes, silent)) as engine:
+        yield Rig(engine, source)
+
+
+def words(seed, count):
+    return random.Random(seed).choices(range(260, 500), k=count)
+
+
+def afresh(*arguments, **named):
+    with running(sequences=1) as rig:
+        return rig.answer(*arguments, **named).token_ids
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=9), st.integers(9, 200))
+def test_rows_are_shared_without_starving_anyone(unread, budget):
+    rows = share_rows(unread, 4 * budget, budget)
+    assert all(1 <= got <= wanted for got, wanted in zip(rows, unread, strict=True))
+    assert sum(rows) == min(sum(unread), budget if 1 in unread else 4 * budget)
+    unfinished = [got for got, wanted in zip(rows, unread, strict=True) if got < wanted]
+    assert not unfinished or max(rows) <= min(unfinished) + 1
+
+
+def test_admission_is_in_order():
+    assert [admitted([3, 4, 9, 1], pages, 3) for pages in (3, 8, 99)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"draft": "ngram", "n_gpu_layers": 0},
+        {"draft": "itself", "draft_nodes": 40},
+        {"draft": "itself", "n_gpu_layers": 0, "ctx_size": 192},
+        {"ctx_size": 192, "prefix_ram": 0},
+    ],
+)
+def test_each_request_gives_the_same_tokens_among_others(options):
+    """In the small contexts, requests push each other out as they grow."""
+    options = options | ({"draft": tiny.folder()} if options.get("draft") == "itself" else {})
+    jobs = [
+        (words(0, 40)[: 7 * (i % 7)] + words(i, 1 + i * i % 90), i, 20 + 3 * i) for i in range(14)
+    ]
+    with running(**options) as rig, ThreadPoolExecutor(len(jobs)) as pool:
+        together = list(pool.map(lambda job: rig.answer(*job), jobs))
+        status = rig.engine.status()
+    assert [each.token_ids for each in together] == [afresh(*job) for job in jobs]
+    assert status.decoding_steps > 1.5 * status.passes
+    assert (status.running, status.waiting, status.cache_tokens_used) == (0, 0, 0)
+    assert status.prompt_tokens == sum(len(prompt) for prompt, *_ in jobs)
+
+
+def test_a_long_prompt_and_a_stalled_reader_hold_nobody_up():
+    with running(ctx_size=2048) as rig:
+        stalled = rig.stream(words(1, 5), n=200)
+        first = next(stalled)
+        before = rig.engine.status().generated_tokens
+        rig.answer(words(2, 1280), n=1)
+        assert rig.engine.status().generated_tokens - before == 10 + 1
+        assert first + "".join(stalled) == stalled.completion.text
+    assert stalled.completion.token_ids == afresh(words(1, 5), n=200)
+
+
+def test_cancelling_and_failing_harm_only_that_request():
+    def fail(logits):
+        raise noria.NoriaError("only this one")
+
+    with running() as rig:
+        cancelled = threading.Event()
+        streams = [rig.stream(words(i, 9), cancelled=None if i else cancelled) for i in range(3)]
+        for stream in streams:
+            next(stream)
+        cancelled.set()
+        rig.engine._batch.requests[1].answer.sampler.draw = fail
+        list(streams[2])
+        with pytest.raises(CancelledError):
+            list(streams[0])
+        with pytest.raises(noria.NoriaError, match="only this one"):
+            list(streams[1])
+        assert rig.engine.status().generated_tokens < 25 + 12
+    assert streams[2].completion.token_ids == afresh(words(2, 9))
+
+
+@pytest.mark.parametrize(("context", "prefix_ram"), [(512, 0), (160, None)])
+def test_a_second_turn_reads_only_its_new_tokens_after_a_side_request(device, context, prefix_ram):
+    with running(ctx_size=context, prefix_ram=prefix_ram, device=device) as rig:
+        first = rig.answer(words(1, 70))
+        rig.answer(words(2, 120))
+        prompt = first.prompt_ids + first.token_ids + words(3, 11)
+        second = rig.answer(prompt)
+    assert second.stats.cached_tokens == 70 + 24
+    assert device != "cpu" or second.token_ids == afresh(prompt)
+
+
+def test_the_cache_folder_outlives_the_model_and_is_private(tmp_path):
+    with running(cache_dir=tmp_path) as rig:
+        first = rig.answer(words(1, 70))
+    (file,) = (tmp_path / "noria-prefixes").iterdir()
+    assert (file.parent.stat().st_mode & 0o777, file.stat().st_mode & 0o777) == (0o700, 0o600)
+    assert file.read_bytes().startswith(b"noria-kv\x01\0\0\0" + (94).to_bytes(4, "little"))
+    for prompt, cached in ((first.prompt_ids[:50] + words(3, 5), 50), (words(1, 70), 69)):
+        with running(cache_dir=tmp_path) as rig:
+            again = rig.answer(prompt)
+        assert (again.stats.cached_tokens, again.token_ids) == (cached, afresh(prompt))
+    file.parent.chmod(0o755)
+    with pytest.raises(noria.NoriaError, match="not private"), running(cache_dir=tmp_path):
+        pass
+
+
+def test_saved_entries_belong_to_one_model_and_adapter(tmp_path):
+    model, adapter = (
+        shutil.copytree(tiny.folder(), tmp_path / "m"),
+        tiny_adapter.folder(tiny.folder()),
+    )
+
+    def cached(**options):
+        with running(model, cache_dir=tmp_path, **options) as rig:
+            return rig.answer(words(1, 40), n=2).stats.cached_tokens
+
+    variants = [{}, {"lora": adapter}, {"lora": f"{adapter}:0.5"}]
+    assert [cached(**each) for each in variants * 2] == [0, 0, 0, 39, 39, 39]
+    os.utime(model / "model.safetensors", ns=(1, 1))
+    assert cached() == 0
+
+
+@pytest.mark.parametrize("place", [0, 9, 13, 60, 400, 20_000, -1, "cut"])
+def test_a_damaged_entry_is_dropped(tmp_path, place):
+    with running(cache_dir=tmp_path) as rig:
+        first = rig.answer(words(1, 70))
+    (file,) = (tmp_path / "noria-prefixes").iterdir()
+    data = bytearray(file.read_bytes())
+    if place == "cut":
+        del data[-5:]
+    else:
+        data[place] ^= 0x40
+    file.write_bytes(data)
+    with pytest.warns(noria.NoriaWarning, match="damaged"), running(cache_dir=tmp_path) as rig:
+        again = rig.answer(words(1, 70))
+    assert (again.stats.cached_tokens, again.token_ids) == (0, first.token_ids)
+
+
+def test_the_cache_folder_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(prefix_files, "MOST_BYTES", 60_000)
+    with running(cache_dir=tmp_path) as rig:
+        for seed in range(6):
+            rig.answer(words(seed, 60), n=2)
+    sizes = [file.stat().st_size for file in (tmp_path / "noria-prefixes").iterdir()]
+    assert 40_000 < sum(sizes) <= 60_000
