@@ -18,6 +18,7 @@ from noria.cli.perplexity import perplexity
 from noria.cli.plan import plan
 from noria.cli.quantize import quantize
 from noria.cli.run import run, tokenize
+from noria.cli.serve import serve
 
 
 def _print_version(is_asked: bool) -> None:
@@ -44,7 +45,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for command in (run, plan, bench, tokenize, models, perplexity, quantize):
+    for command in (run, serve, plan, bench, tokenize, models, perplexity, quantize):
         app.command()(with_options(command))
     return app
 

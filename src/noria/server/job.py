@@ -1,0 +1,92 @@
+"""The answers to one request, carried from the engine's threads to the event loop."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+
+from noria.api import Stream
+from noria.decoding.steering import TokenLogprob
+from noria.engine.answer import Answer
+from noria.engine.engine import Engine
+from noria.engine.results import Completion
+from noria.server.errors import ApiError
+from noria.text.reply import Delta, ReplyParser
+
+
+@dataclass
+class Choice:
+    answer: Answer
+    parser: ReplyParser | None = None
+    calls_left: int | None = None
+    """Tool calls beyond this many are left out."""
+
+    def delta(self, text: str | None) -> Delta:
+        """What more text makes certain. None ends the text."""
+        if not self.parser:
+            return Delta(text or "")
+        delta = self.parser.finish() if text is None else self.parser.push(text)
+        if self.calls_left is not None:
+            del delta.tool_calls[self.calls_left :]
+            self.calls_left -= len(delta.tool_calls)
+        return delta
+
+
+@dataclass(frozen=True)
+class Piece:
+    index: int
+    delta: Delta
+    logprobs: Sequence[TokenLogprob]
+    completion: Completion | None = None
+    """On a choice's last piece."""
+
+
+class Job:
+    """Pieces wait in a queue of their own, so a client that does not read holds up nobody."""
+
+    def __init__(self, choices: int) -> None:
+        self.choices = choices
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+        self._cancelled = threading.Event()
+
+    def work(self, engine: Engine, index: int, choice: Choice, began: Callable[[], None]) -> None:
+        """Run one choice to its end, on a thread that is not the loop's."""
+        answer, sent = choice.answer, 0
+        try:
+            with Stream(engine.stream(answer, self._cancelled)) as stream:
+                for number, text in enumerate(stream):
+                    if not number:
+                        began()
+                    logprobs = answer.logprobs[sent:]
+                    sent += len(logprobs)
+                    self._post(Piece(index, choice.delta(text), logprobs))
+            self._post(Piece(index, choice.delta(None), answer.logprobs[sent:], stream.completion))
+        except CancelledError:
+            pass
+        except Exception as error:
+            self._post(ApiError.of_failure(error))
+            self.cancel()
+
+    async def pieces(self, patience_s: float | None = None) -> AsyncIterator[Piece | None]:
+        """Every piece of every choice, and None after each `patience_s` without one."""
+        unfinished = self.choices
+        while unfinished:
+            try:
+                async with asyncio.timeout(patience_s):
+                    item = await self._queue.get()
+            except TimeoutError:
+                yield None
+                continue
+            if isinstance(item, ApiError):
+                raise item
+            unfinished -= item.completion is not None
+            yield item
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def _post(self, item: Piece | ApiError) -> None:
+        if not self._cancelled.is_set():
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, item)

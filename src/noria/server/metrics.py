@@ -1,0 +1,67 @@
+"""What Prometheus and the page read."""
+
+from collections.abc import Iterator
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from noria.engine.engine import Engine
+from noria.planning.placement import Tier
+
+_SECONDS = (0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        registry = self._registry = CollectorRegistry()
+        registry.register(_EngineCollector(engine))
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "noria_requests", "Completion requests, by outcome.", ["outcome"], registry=registry
+        )
+        self.first_text_s = Histogram(
+            "noria_first_text_seconds", "From joining the queue to an answer's first text.",
+            buckets=_SECONDS, registry=registry,
+        )  # fmt: skip
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class _EngineCollector(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        plan, now = self._engine.plan, self._engine.status()
+        for name, meaning, value in (
+            ("answers_running", "Answers that share the passes.", now.running),
+            ("answers_waiting", "Answers that wait for a place.", now.waiting),
+            ("cache_tokens", "Tokens that the KV cache can hold.", plan.capacity.cache_tokens),
+            ("cache_tokens_used", "Tokens in the KV cache.", now.cache_tokens_used),
+        ):
+            yield GaugeMetricFamily(f"noria_{name}", meaning, value)
+        for name, meaning, total in (
+            ("passes", "Passes over the model's weights.", now.passes),
+            ("prompt_tokens", "Tokens in prompts.", now.prompt_tokens),
+            ("cached_tokens", "Prompt tokens taken from the prefix cache.", now.cached_tokens),
+            ("generated_tokens", "Tokens in answers.", now.generated_tokens),
+            ("decoding_steps", "Passes, counted for each answer in them.", now.decoding_steps),
+            ("busy_seconds", "Time spent drafting and in passes.", now.busy_s),
+        ):
+            yield CounterMetricFamily(f"noria_{name}", meaning, total)
+        weights = GaugeMetricFamily("noria_weight_bytes", "Weights, by home.", labels=["tier"])
+        for tier in list(Tier)[list(Tier).index(plan.placement.home) :]:
+            weights.add_metric([tier.value], plan.weight_bytes(tier))
+        yield weights
+        streamed = CounterMetricFamily("noria_streamed_bytes", "Weights streamed.", labels=["tier"])
+        streamed.add_metric([Tier.RAM.value], now.bytes_from_ram)
+        streamed.add_metric([Tier.DISK.value], now.bytes_from_disk)
+        yield streamed

@@ -1,0 +1,51 @@
+"""uvicorn, from the first connection to the last answer after a signal."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from noria.server.limits import DRAIN_S, MOST_CONNECTIONS
+from noria.server.listener import url_of
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, tell: Callable[[str], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            proxy_headers=False,
+            server_header=False,
+            limit_concurrency=MOST_CONNECTIONS,
+            timeout_graceful_shutdown=DRAIN_S,
+        )
+        super().__init__(config)
+        self._tell = tell
+
+    def run_until_signalled(self, listener: socket.socket) -> None:
+        # Having drained, uvicorn raises the signal again, which by default would kill the process.
+        previous = signal.signal(signal.SIGTERM, self.handle_exit)
+        log = logging.getLogger("uvicorn.error")
+        log.addFilter(_is_fault)
+        try:
+            self._tell(f"serving on {url_of(listener)}")
+            self.run([listener])
+        finally:
+            log.removeFilter(_is_fault)
+            signal.signal(signal.SIGTERM, previous)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            self._tell(f"finishing open requests, for up to {DRAIN_S} s. Ctrl-C ends them now.")
+        await super().shutdown(sockets)
+
+
+def _is_fault(record: logging.LogRecord) -> bool:
+    """A request that is cut short by the server's own end deserves no traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

@@ -1,0 +1,137 @@
+import json
+import shutil
+import threading
+import time
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import openai
+import pytest
+import soak
+import torch
+from support import tiny
+from support.running import plan_for
+
+from noria.base.options import Sampling
+from noria.base.progress import silent
+from noria.decoding.sampler import Sampler
+from noria.engine.engine import Engine
+from noria.engine.sources import Source
+from noria.server.app import build_app
+from noria.server.listener import listen
+from noria.server.running import HttpServer
+from noria.server.service import Service
+
+TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}[tool] {{ tool.function.name }}{% endfor %}"
+    "{% for message in messages %}{{ '[' + message.role + '] ' + message.content }}"
+    "{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}"
+    "{{ eos_token }}{% endfor %}[assistant]{% if think %}<think>{% endif %}"
+)
+
+
+def pytest_configure(config):
+    # The client marks /v1/completions so.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
+
+
+@dataclass
+class Server:
+    port: int
+    source: Source
+    engine: Engine
+    client: openai.OpenAI
+
+    def chat(self, content="ba de", **fields):
+        defaults = {"messages": [{"role": "user", "content": content}], "max_tokens": 12, "seed": 1}
+        return self.client.chat.completions.create(model="any", **defaults | fields)
+
+    def complete(self, prompt="ba de", **fields):
+        fields = {"max_tokens": 12, "seed": 1} | fields
+        return self.client.completions.create(model="any", prompt=prompt, **fields)
+
+    def call(self, path, body=None, **headers):
+        """The status and JSON of a request that the official client would not send."""
+        data = json.dumps(body) if isinstance(body, dict) else body
+        with soak.connect(self.port) as connection:
+            connection.request("GET" if body is None else "POST", path, data, headers)
+            response = connection.getresponse()
+            return response.status, json.load(response)
+
+    def wait_for_answers(self, count):
+        deadline = time.monotonic() + soak.PATIENCE_S
+        while (now := self.engine.status()).running + now.waiting != count:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+@pytest.fixture(scope="session")
+def serving():
+    @contextmanager
+    def serve(model, key=None, defaults=None, **options):
+        source = Source(model)
+        plan = plan_for(model, sequences=8, **{"ctx_size": 1024, "threads": 1} | options)
+        with (
+            listen("127.0.0.1", 0, may_be_public=False) as listener,
+            closing(Engine(plan, options.get("draft_nodes"), silent)) as engine,
+            closing(Service(source, engine, defaults or Sampling())) as service,
+        ):
+            port = listener.getsockname()[1]
+            http = HttpServer(build_app(service, "127.0.0.1", key), print)
+            thread = threading.Thread(target=http.run, args=([listener],))
+            thread.start()
+            url = f"http://127.0.0.1:{port}/v1"
+            try:
+                with openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0) as client:
+                    yield Server(port, source, engine, client)
+            finally:
+                http.should_exit = http.force_exit = True
+                thread.join()
+
+    return serve
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    folder = shutil.copytree(tiny.folder(), tmp_path_factory.mktemp("served") / "tiny")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(serving, model):
+    """It checks a tree of drafted tokens in each pass."""
+    with serving(model, draft_nodes=4) as running:
+        yield running
+
+
+@pytest.fixture
+def gate(server, monkeypatch):
+    """No pass ends until this is set."""
+    opened, forward = threading.Event(), server.engine.model.forward
+
+    def held(*arguments, **options):
+        assert opened.wait(soak.PATIENCE_S)
+        return forward(*arguments, **options)
+
+    monkeypatch.setattr(server.engine.model, "forward", held)
+    yield opened
+    opened.set()
+    server.wait_for_answers(0)
+
+
+@pytest.fixture
+def script(model, monkeypatch):
+    """Makes the random model favour one reply, as a trained one would."""
+    tokenizer, draw = Source(model).tokenizer, Sampler.draw
+
+    def say(text):
+        tokens, starts = [*tokenizer.encode(text)[1:], min(tokenizer.end_tokens)], {}
+
+        def favouring(sampler, logits):
+            done = len(sampler.tokens) - starts.setdefault(sampler, len(sampler.tokens))
+            return draw(sampler, logits + 80 * (torch.arange(len(logits)) == tokens[done]))
+
+        monkeypatch.setattr(Sampler, "draw", favouring)
+
+    return say
