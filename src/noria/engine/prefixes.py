@@ -4,14 +4,14 @@ They stay in the cache's pages while those are not needed, then move to RAM, the
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from noria.engine.prefix_files import DamagedError, PrefixFiles
+from noria.engine.prefix_files import DamagedError, OnDisk, PrefixFiles
 from noria.model.cache import Cache, CachedSequence, common_prefix, pages_for
 
 MOST_ENTRIES = 256
@@ -45,7 +45,8 @@ class Prefixes:
         wanted = np.array(tokens, np.int32)
         paged = [*self._paged, *(Paged(np.array(t[: s.length], np.int32), s) for t, s in live)]
         # Of two that are equally long, the nearer wins.
-        entries = [*reversed(paged), *self._in_ram, *(self._files.entries if self._files else ())]
+        on_disk = self._files.entries if self._files else []
+        entries: list[Paged | InRam | OnDisk] = [*reversed(paged), *self._in_ram, *on_disk]
         best = max(entries, key=lambda entry: common_prefix(entry.tokens, wanted), default=None)
         length = common_prefix(best.tokens, wanted) if best else 0
         if not best or not length:
@@ -118,7 +119,7 @@ class Prefixes:
     def _pages_in_ram(self) -> int:
         return sum(len(entry.pages) for entry in self._in_ram)
 
-    def _write(self, tokens: NDArray[np.int32], pages: Iterator[Tensor] | list[Tensor]) -> None:
+    def _write(self, tokens: NDArray[np.int32], pages: Iterable[Tensor]) -> None:
         if self._files:
             self._files.write(tokens, pages)
 
