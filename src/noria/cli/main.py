@@ -12,6 +12,7 @@ from noria.base.errors import NoriaError, NoriaWarning
 from noria.base.platform import require_linux
 from noria.cli.arguments import with_options
 from noria.cli.bench import bench
+from noria.cli.chat import chat
 from noria.cli.console import note
 from noria.cli.models import models
 from noria.cli.perplexity import perplexity
@@ -45,7 +46,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for command in (run, serve, plan, bench, tokenize, models, perplexity, quantize):
+    for command in (run, chat, serve, plan, bench, tokenize, models, perplexity, quantize):
         app.command()(with_options(command))
     return app
 
