@@ -53,7 +53,7 @@ def test_on_a_terminal_ctrl_c_stops_only_the_answer(tmp_path):
 
     with subprocess.Popen(command, **ends, env=os.environ | {"TERM": "xterm"}) as process:
         try:
-            type_then_see(b"", b"context 4,096\x1b")
+            type_then_see(b"", b"context 4,096 ")
             type_then_see(b"ba\x1b\rde\r", b"\x1b[2K")
             type_then_see(b"\x03", b" cached")
             type_then_see(f"/save {tmp_path}/a.json\r".encode(), b"2 messages")

@@ -1,6 +1,7 @@
 """A chat's input and output: edited lines and Markdown on a terminal, plain lines elsewhere."""
 
 import sys
+import termios
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,6 +34,19 @@ def split_finished(text: str, parser: MarkdownIt) -> tuple[str, str]:
 
 
 @contextmanager
+def _without_echo() -> Iterator[None]:
+    """A key echoed in mid-answer, Ctrl-C too, would move the cursor under the redrawn block."""
+    usual = termios.tcgetattr(sys.stdout)
+    termios.tcsetattr(
+        sys.stdout, termios.TCSANOW, [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]]
+    )
+    try:
+        yield
+    finally:
+        termios.tcsetattr(sys.stdout, termios.TCSANOW, usual)
+
+
+@contextmanager
 def answer_printer() -> Iterator[Callable[[str], None]]:
     """Only the last block is redrawn, so an answer may grow past the screen."""
     if not sys.stdout.isatty():
@@ -60,8 +74,9 @@ def answer_printer() -> Iterator[Callable[[str], None]]:
         if finished.strip():
             console.print(rendered(finished), "")
 
-    try:
-        yield show
-    finally:
-        live.stop()
-        console.print()
+    with _without_echo():
+        try:
+            yield show
+        finally:
+            live.stop()
+            console.print()

@@ -41,7 +41,10 @@ def test_every_kernel_compiles_for_an_rtx_3090():
 
 
 def test_a_second_run_finds_what_the_first_compiled():
-    """Only a first run measures the card, so the two meet their kernels in different orders."""
+    """Only a first run measures the card, so the two meet their kernels in different orders.
+
+    That matters to Triton 3.6, which torch 2.11 brings.
+    """
     script = """
 import sys, torch
 from noria.kernels.interface import Limits
