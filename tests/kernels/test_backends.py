@@ -1,11 +1,13 @@
 """The contract of `Backend`, against the `gguf` package and float64 arithmetic."""
 
+import gguf
 import pytest
 import torch
 from support.blocks import random_matrix
 
 from noria.formats.tensor_types import TYPES
 from noria.kernels.interface import PAGE_TOKENS, Attention, Limits, Matrix, Rows
+from noria.kernels.pages import CacheTypes, PageLayout
 
 LIMITS = Limits(rows=160, inputs=1024, heads=6, head_width=96, keys=256)
 
@@ -164,28 +166,54 @@ def rotate(x, position, layer):
     return x
 
 
+def as_cached(x, kind):
+    """Heads as the bytes of their numbers and of their scales, and the values that those mean."""
+    if kind == "f16":
+        return x.half().view(torch.uint8), None, x.half().double()
+    blocks = gguf.quantize(x.float().numpy(), gguf.GGMLQuantizationType.Q8_0)
+    values = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0))
+    scales, codes = torch.from_numpy(blocks).view(len(x), -1, 34).split([2, 32], dim=2)
+    return codes.flatten(1), scales.flatten(1), values.double()
+
+
+def remember(entry, layout, page=None, slot=None):
+    """A token's keys and values as the cache will give them back. They go into `page`, if any."""
+    numbers, scales, values = zip(*map(as_cached, entry, layout.types), strict=True)
+    if page is not None:
+        planes = [each for each in numbers + scales if each is not None]
+        places = page.view(torch.uint8).split([PAGE_TOKENS * each.numel() for each in planes])
+        for place, plane in zip(places, planes, strict=True):
+            place.view(layout.kv_heads, PAGE_TOKENS, -1)[:, slot] = plane
+    return torch.stack(values)
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head", "pairs", "adjacent", "window", "segments"),
+    ("types", "heads", "kv_heads", "head", "pairs", "adjacent", "window", "segments"),
     [
         # A segment is (tokens already cached, chain rows, parents of the tree rows).
-        (4, 2, 32, 16, True, 0, [(150, 1, [])]),
-        (6, 2, 16, 8, False, 0, [(60, 50, [])]),
-        (2, 2, 48, 12, False, 0, [(70, 0, [-1, 0, 0, 1, 2, 2]), (0, 3, [-1, -1, 1])]),
-        (2, 1, 32, 0, False, 3, [(130, 0, [-1, 0, 0, 2, 3, 4, 1]), (5, 4, [])]),
+        ("f16 f16", 4, 2, 32, 16, True, 0, [(150, 1, [])]),
+        ("f16 f16", 6, 2, 16, 8, False, 0, [(60, 50, [])]),
+        ("f16 f16", 2, 2, 48, 12, False, 0, [(70, 0, [-1, 0, 0, 1, 2, 2]), (0, 3, [-1, -1, 1])]),
+        ("f16 f16", 2, 1, 32, 0, False, 3, [(130, 0, [-1, 0, 0, 2, 3, 4, 1]), (5, 4, [])]),
+        ("q8_0 q8_0", 2, 2, 64, 32, False, 0, [(95, 1, [])]),
+        ("q8_0 f16", 2, 1, 32, 16, True, 3, [(31, 0, [-1, 0, 0]), (0, 1, [])]),
+        ("f16 q8_0", 1, 1, 96, 24, False, 0, [(70, 1, [])]),
     ],
 )
-def test_attention(rig, heads, kv_heads, head, pairs, adjacent, window, segments):
+def test_attention(rig, types, heads, kv_heads, head, pairs, adjacent, window, segments):
+    layout = PageLayout(kv_heads, head, CacheTypes(*types.split()))
     tables = torch.randperm(12, generator=torch.Generator().manual_seed(0)).view(2, 6).int()
-    cache = torch.full((12, 3, 2, kv_heads, PAGE_TOKENS, head), torch.nan).half()
+    cache = torch.full((12, 3, layout.size_bytes // 2), torch.nan).half()
     count = sum(chain + len(parents) for _, chain, parents in segments)
     qkv, ancestry = randn(count, heads + 2 * kv_heads, head), torch.zeros(count, 8).byte()
     frequencies = (0.6 ** torch.arange(pairs)).to(rig.device)
-    layer = Attention(cache, heads, 0.3, window, frequencies, adjacent, 1.1)
+    layer = Attention(cache, layout, heads, 0.3, window, frequencies, adjacent, 1.1)
     described, positions, owners, expected = [], [], [], []
     for owner, (cached, chain, parents) in enumerate(segments):
-        stored = list(randn(cached, 2, kv_heads, head, seed=owner + 1).half().double())
-        for index, entry in enumerate(stored):
-            cache[tables[owner, index // PAGE_TOKENS], 1, :, :, index % PAGE_TOKENS] = entry
+        stored = [
+            remember(entry, layout, cache[tables[owner, at // PAGE_TOKENS], 1], at % PAGE_TOKENS)
+            for at, entry in enumerate(randn(cached, 2, kv_heads, head, seed=owner + 1))
+        ]
         trunk = cached + chain
         described.append((len(owners), chain + len(parents), cached, trunk))
         paths = [list(range(index + 1)) for index in range(cached, trunk)]
@@ -195,7 +223,7 @@ def test_attention(rig, heads, kv_heads, head, pairs, adjacent, window, segments
         for path in paths:
             row, position = len(owners), len(path) - 1
             q, k, v = qkv[row].split([heads, kv_heads, kv_heads])
-            stored.append(torch.stack([rotate(k, position, layer), v]))
+            stored.append(remember([rotate(k, position, layer), v], layout))
             seen = torch.stack([stored[index] for index in path[-window:]], dim=2)
             keys, values = seen.repeat_interleave(heads // kv_heads, dim=1)
             scores = 0.3 * keys @ rotate(q, position, layer)[:, :, None]
@@ -210,6 +238,19 @@ def test_attention(rig, heads, kv_heads, head, pairs, adjacent, window, segments
     layer = layer._replace(cache=cache.to(rig.device)[:, 1])
     operand = rig.backend.attended(qkv.view(count, -1).to(rig.device), rows, layer)
     assert_near(rig.read(operand, count, heads * head), torch.stack(expected), 3e-3)
+
+
+@pytest.mark.parametrize(("head", "number"), [(1, torch.nan), (2, torch.inf), (2, 0.0)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_q8_0_holds_zeros_and_hides_no_number_that_is_not_finite(rig, head, number):
+    layout, qkv = PageLayout(1, 32, CacheTypes("q8_0", "q8_0")), torch.zeros(1, 3, 32)
+    qkv[0, head, 5] = number
+    cache = torch.full((1, layout.size_bytes // 2), torch.nan, device=rig.device).half()
+    layer = Attention(cache, layout, 1, 0.3, 0, torch.empty(0, device=rig.device), True, 1.0)
+    numbers = [torch.tensor(x, device=rig.device).int() for x in ([0], [0], [[0, 1, 0, 1]], [[0]])]
+    rows = Rows(*numbers, numbers[-1].byte(), longest=1)
+    out = rig.read(rig.backend.attended(qkv.view(1, -1).to(rig.device), rows, layer), 1, 32)
+    assert not out.any() if number == 0 else not out.isfinite().any()
 
 
 def test_captured_work_runs_on_new_data(rig):

@@ -26,10 +26,11 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=["quantised", "sliding window"])
+@pytest.fixture(scope="module", params=["quantised", "sliding window", "q8_0 cache"])
 def model(request, device, quantised):
-    path = quantised if request.param == "quantised" else tiny.folder("gemma3")
-    with running.loaded(path, device=device, ctx_size=256, sequences=3) as model:
+    path = tiny.folder("gemma3") if request.param == "sliding window" else quantised
+    types = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"} if "q8_0" in request.param else {}
+    with running.loaded(path, device=device, ctx_size=256, sequences=3, **types) as model:
         yield model
 
 

@@ -10,6 +10,7 @@ from noria import NoriaError
 from noria.base.units import GIB, MIB, parse_size
 from noria.formats.config import Layer, Rope
 from noria.kernels.devices import Cpu, Gpu
+from noria.kernels.pages import CacheTypes
 from noria.planning.costs import forecast, offloading_seconds, pass_seconds
 from noria.planning.placement import Tier, total_footprint
 from noria.planning.plan import Budget, BudgetError, Demand, make_plan
@@ -98,6 +99,20 @@ def test_a_default_context_stays_below_the_switch_of_longrope():
     for needed, context in ((0, 4096), (4000, 4096), (5000, 8192)):
         plan = make_plan(model, Gpu(8), GAMING_PC, Demand(least_context=needed, tree_rows=512))
         assert plan.capacity.context == context
+
+
+def test_a_q8_0_cache_takes_8_5_bits_a_value_and_leaves_the_draft_alone():
+    types = CacheTypes("q8_0", "q8_0")
+    plain, mixed, small = (
+        on_gpu(draft=SMALL, tree_rows=64, cache_types=each)
+        for each in (CacheTypes(), CacheTypes(values="q8_0"), types)
+    )
+    values = 4096 * 80 * 2 * 8 * 128
+    bits = [8 * plan.overheads["cache"] / values for plan in (plain, mixed, small)]
+    assert bits == [16, 12.25, 8.5]
+    assert small.overheads["draft"] == plain.overheads["draft"]
+    assert small.streamed_bytes(Tier.RAM) < plain.streamed_bytes(Tier.RAM) - 0.5e9
+    assert on_gpu(Budget(4 * GIB, GIB), context=None, cache_types=types).capacity.context == 4096
 
 
 def test_a_cap_on_resident_layers():

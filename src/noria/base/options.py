@@ -10,6 +10,7 @@ from noria.base.errors import NoriaError
 from noria.base.units import parse_size
 
 MAX_DRAFT_NODES = 1024
+CACHE_TYPES = ("f16", "q8_0")
 
 
 def option(
@@ -67,6 +68,10 @@ class LoadOptions(Options):
         None, int, "Tokens in prompt and answer together. Default: up to 8192.", "-c",
         within=(2, math.inf),
     )  # fmt: skip
+    cache_type_k: str = option(
+        "f16", str, "How the cache holds keys: f16, or q8_0 in 53% of the room.", metavar="TYPE"
+    )
+    cache_type_v: str = option("f16", str, "The same for values.", metavar="TYPE")
     draft: str | os.PathLike[str] = option(
         "auto", str, "What drafts tokens: auto, none, ngram, or a smaller MODEL."
     )
@@ -83,6 +88,13 @@ class LoadOptions(Options):
     tokenizer_rule: str | None = option(
         None, str, "The splitting rule, for a GGUF that names none that is known.", metavar="RULE"
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("cache_type_k", "cache_type_v"):
+            if (kind := getattr(self, name)) not in CACHE_TYPES:
+                kinds = " or ".join(CACHE_TYPES)
+                raise NoriaError(f"{flag_of(name)} must be {kinds}, not {kind!r}.")
 
     @property
     def vram_bytes(self) -> int | None:

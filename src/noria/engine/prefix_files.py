@@ -54,7 +54,7 @@ def cache_key(plan: Plan) -> bytes:
             (name, [(stamp(each.a.extents[0].path), each.scale) for each in updates])
             for name, updates in plan.adapters.updates.items()
         ),
-        (plan.placement.home.value, "f16", PAGE_TOKENS),
+        (plan.placement.home.value, *plan.capacity.cache_types, PAGE_TOKENS),
     )
     return hashlib.sha256(repr(facts).encode()).digest()
 
@@ -78,7 +78,7 @@ class OnDisk:
                     checksum = zlib.crc32(page, checksum)
                     if file.read(_CHECKSUM.size) != _CHECKSUM.pack(checksum):
                         raise DamagedError
-                    yield torch.frombuffer(page, dtype=torch.float16)
+                    yield torch.frombuffer(page, dtype=torch.int16)
         except OSError as error:
             raise DamagedError from error
 

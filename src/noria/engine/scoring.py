@@ -22,7 +22,10 @@ PASS_CHUNKS = 8
 def plan_scoring(
     sources: Sequence[Source], options: LoadOptions, windows: Sequence[Sequence[int]]
 ) -> list[Plan]:
-    """Two models run side by side, each in half of the budget; the second has no adapters."""
+    """Two models run side by side, each in half of the budget.
+
+    The second is the yardstick, so it has no adapters and an f16 cache.
+    """
     for other in sources[1:]:
         if reason := incompatibility(sources[0], other):
             raise NoriaError(f"the two models' vocabularies differ. {reason}")
@@ -33,19 +36,19 @@ def plan_scoring(
     budget = Budget(vram and vram // len(sources), ram // len(sources))
     plans = []
     for source in sources:
-        window_bytes = cache_bytes(source.checkpoint.config, len(windows[0]))
+        planner = Planner.on(source, options, first.device, budget)
+        config, types = source.checkpoint.config, planner.demand.cache_types
+        window_bytes = cache_bytes(config, types, len(windows[0]))
         enough = PASS_CHUNKS * first.device.chunk_rows // len(windows[0])
         together = max(min(len(windows), enough, budget.room // 4 // window_bytes), 1)
-        planner = Planner.on(source, options, first.device, budget).demanding(
-            sequences=together, contexts=together
-        )
+        planner = planner.demanding(sequences=together, contexts=together)
         try:
             plans.append(planner.with_draft(None))
         except BudgetError as error:
             if len(sources) == 1:
                 raise
             raise BudgetError(f"{error} With --against, give twice that.") from error
-        options = replace(options, lora=())
+        options = replace(options, lora=(), cache_type_k="f16", cache_type_v="f16")
     return plans
 
 

@@ -11,6 +11,7 @@ from noria.base.units import format_size
 from noria.engine.drafts import Partner, incompatibility, local_candidates, usual_partner
 from noria.engine.sources import Source
 from noria.kernels.devices import Device, choose_device
+from noria.kernels.pages import CacheTypes
 from noria.planning.adapters import open_adapters
 from noria.planning.costs import forecast
 from noria.planning.memory import budget_for
@@ -38,6 +39,7 @@ class Planner:
         demand = Demand(
             context=options.ctx_size,
             tree_rows=0 if options.draft == "none" else options.draft_nodes or device.tree_rows,
+            cache_types=CacheTypes(options.cache_type_k, options.cache_type_v),
             cache_folder=None if options.cache_dir is None else Path(options.cache_dir),
             resident_layers=options.n_gpu_layers,
             adapters=open_adapters(options.lora, source.checkpoint),

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from noria.formats.config import Activation
 from noria.formats.tensor_types import TensorType
+from noria.kernels.pages import PAGE_TOKENS as PAGE_TOKENS
+from noria.kernels.pages import PageLayout
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-PAGE_TOKENS = 32
 SLACK_BYTES = 64
 """Kernels may read, and ignore, this much past the end of a matrix."""
 
@@ -70,7 +71,8 @@ class Attention(NamedTuple):
     """One layer's attention: its share of the cache, and its constants."""
 
     cache: "Tensor"
-    """fp16 `[pages, 2, kv_heads, PAGE_TOKENS, head_width]`, keys first; any stride between pages"""
+    """`[pages, layout.size_bytes / 2]`, as fp16 whatever it holds; any stride between pages"""
+    layout: PageLayout
     heads: int
     scale: float
     window: int

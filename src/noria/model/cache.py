@@ -4,16 +4,17 @@ A pass writes a sequence's rows after its kept ones, a tree's side branches incl
 moves the chosen rows together, and the rest are forgotten.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from noria.formats.config import Config
-from noria.kernels.interface import PAGE_TOKENS
+from noria.kernels.pages import PAGE_TOKENS, PageLayout
 
 
 @dataclass(eq=False)
@@ -33,9 +34,11 @@ def common_prefix(first: ArrayLike, second: ArrayLike) -> int:
 
 
 class Cache:
-    def __init__(self, config: Config, pages: int, device: torch.device) -> None:
-        shape = (pages, len(config.layers), 2, config.kv_heads, PAGE_TOKENS, config.head_width)
-        self._memory = torch.empty(shape, dtype=torch.float16, device=device)
+    def __init__(self, layout: PageLayout, layers: int, pages: int, device: torch.device) -> None:
+        self.layout = layout
+        shape = (pages, layers, layout.size_bytes // 2)
+        self._memory = torch.empty(shape, dtype=torch.int16, device=device)
+        self._planes = self._by_token(self._memory)
         self._users = [0] * pages
         self._free = list(reversed(range(pages)))
 
@@ -48,7 +51,7 @@ class Cache:
         return self._memory[0].nbytes
 
     def layer(self, index: int) -> Tensor:
-        return self._memory[:, index]
+        return self._memory[:, index].view(torch.float16)
 
     def fork(self, sequence: CachedSequence) -> CachedSequence:
         """A sequence with the same past. The two share pages until one of them writes."""
@@ -83,8 +86,8 @@ class Cache:
         if moves:
             indices = torch.tensor(moves).to(self._memory.device)
             from_pages, from_slots, to_pages, to_slots = indices.T
-            moved = self._memory[from_pages, :, :, :, from_slots]
-            self._memory[to_pages, :, :, :, to_slots] = moved
+            for planes in self._planes:
+                planes[to_pages, :, :, to_slots] = planes[from_pages, :, :, from_slots]
         self.trim(sequence, sequence.length + len(rows))
 
     def trim(self, sequence: CachedSequence, length: int) -> None:
@@ -100,7 +103,8 @@ class Cache:
         """Copies in RAM of its pages, without whatever lies past its end."""
         for number in range(pages_for(sequence.length)):
             page = self._memory[sequence.pages[number]].to("cpu", copy=True)
-            page[:, :, :, sequence.length - number * PAGE_TOKENS :] = 0
+            for planes in self._by_token(page):
+                planes[:, :, sequence.length - number * PAGE_TOKENS :] = 0
             yield page
 
     def restore(self, sequence: CachedSequence, pages: Iterable[Tensor], length: int) -> None:
@@ -108,6 +112,16 @@ class Cache:
         for target, page in zip(sequence.pages, pages, strict=False):
             self._memory[target].view(-1).copy_(page.view(-1))
         sequence.length = length
+
+    def _by_token(self, pages: Tensor) -> list[Tensor]:
+        """Views `[..., heads, PAGE_TOKENS, slot]`. Planes with slots of one size share a view."""
+        views = []
+        for slot_bytes, alike in groupby(self.layout.planes, lambda plane: plane.slot_bytes):
+            planes = list(alike)
+            shape = (len(planes) * self.layout.kv_heads, PAGE_TOKENS, slot_bytes // 2)
+            run = pages.narrow(-1, planes[0].start // 2, math.prod(shape))
+            views.append(run.view(*pages.shape[:-1], *shape))
+        return views
 
     def _shares_last_page(self, sequence: CachedSequence) -> bool:
         partial = sequence.length // PAGE_TOKENS

@@ -17,7 +17,7 @@ from noria.model.adapters import LowRank
 from noria.model.cache import Cache, CachedSequence
 from noria.model.passes import Chunk, Describer, Segment
 from noria.model.replays import Replays
-from noria.planning.capacity import LOGIT_ROWS, workspace
+from noria.planning.capacity import LOGIT_ROWS, page_layout, workspace
 from noria.planning.plan import Plan
 from noria.streaming.store import WeightStore, as_matrix
 
@@ -30,7 +30,8 @@ class Transformer:
         self.plan, self.backend, self.weights = plan, backend, weights
         self.config = config = plan.checkpoint.config
         self.device = device = torch.device(plan.device.name)
-        self.cache = Cache(config, plan.capacity.pages, device)
+        page = page_layout(config, plan.capacity.cache_types)
+        self.cache = Cache(page, len(config.layers), plan.capacity.pages, device)
         self._replays = Replays(backend)
         sizes = workspace(plan.checkpoint, plan.capacity)
         self._adapters = LowRank(plan.adapters, sizes.low_rank, device)
@@ -204,6 +205,7 @@ class Transformer:
         frequencies = rope.frequencies_for(self.plan.capacity.context) if rope else ()
         return Attention(
             cache=self.cache.layer(index),
+            layout=self.cache.layout,
             heads=self.config.heads,
             scale=self.config.attention_scale,
             window=layer.window or 0,

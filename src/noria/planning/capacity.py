@@ -1,13 +1,15 @@
 """The largest pass that a loaded model takes, and the buffers that follow from it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from noria.base.errors import NoriaError
 from noria.base.units import MIB
 from noria.formats.checkpoint import Checkpoint
 from noria.formats.config import Config
 from noria.kernels.interface import PAGE_TOKENS, Limits
+from noria.kernels.pages import SCALED, CacheTypes, PageLayout
 
 LOGIT_ROWS = 32
 """The head takes this many rows at a time."""
@@ -32,6 +34,7 @@ class Capacity:
     tree_rows: int = 0
     sequences: int = 1
     adapter_rank: int = 0
+    cache_types: CacheTypes = field(default_factory=CacheTypes)
 
     @property
     def pages(self) -> int:
@@ -74,9 +77,18 @@ def workspace(checkpoint: Checkpoint, capacity: Capacity) -> Workspace:
     )
 
 
-def cache_bytes(config: Config, tokens: int) -> int:
-    per_token = len(config.layers) * 2 * config.kv_heads * config.head_width * 2
-    return math.ceil(tokens / PAGE_TOKENS) * PAGE_TOKENS * per_token
+def page_layout(config: Config, types: CacheTypes) -> PageLayout:
+    if "q8_0" in types and config.head_width % SCALED:
+        raise NoriaError(
+            f"a q8_0 cache needs heads whose width is a multiple of {SCALED}, and this model's is "
+            f"{config.head_width}. Leave --cache-type-k and --cache-type-v at f16."
+        )
+    return PageLayout(config.kv_heads, config.head_width, types)
+
+
+def cache_bytes(config: Config, types: CacheTypes, tokens: int) -> int:
+    page_bytes = len(config.layers) * page_layout(config, types).size_bytes
+    return math.ceil(tokens / PAGE_TOKENS) * page_bytes
 
 
 def limits(config: Config, capacity: Capacity) -> Limits:

@@ -9,6 +9,7 @@ from noria.base.units import as_budget, format_size, round_up
 from noria.formats.checkpoint import Checkpoint
 from noria.kernels.devices import Device
 from noria.kernels.interface import PAGE_TOKENS
+from noria.kernels.pages import CacheTypes
 from noria.planning.adapters import Adapters
 from noria.planning.capacity import (
     DRAFT_LEVELS,
@@ -61,6 +62,8 @@ class Demand:
     sequences: int = 1
     contexts: int = 1
     """The cache, which all sequences share, holds this many full contexts."""
+    cache_types: CacheTypes = field(default_factory=CacheTypes)
+    """The target's. A draft's cache is always f16."""
     cache_folder: Path | None = None
     resident_layers: int | None = None
     adapters: Adapters = field(default_factory=Adapters)
@@ -118,7 +121,7 @@ def _overheads(checkpoint: Checkpoint, device: Device, capacity: Capacity) -> di
     vectors = sum(4 * info.shape[0] + 512 for info in Layout.of(checkpoint).vectors)
     buffers = 4 * sum(workspace(checkpoint, capacity))
     return {
-        "cache": cache_bytes(config, capacity.cache_tokens),
+        "cache": cache_bytes(config, capacity.cache_types, capacity.cache_tokens),
         "workspace": buffers + vectors + device.scratch_bytes(limits(config, capacity)),
     }
 
@@ -149,7 +152,8 @@ def _contexts(checkpoint: Checkpoint, budget: Budget, demand: Demand) -> list[in
     switches = [layer.rope.long_after for layer in config.layers if layer.rope]
     least = demand.least_context
     most = min([config.trained_context, *(n for n in switches if n and n >= least)])
-    roomy = [n for n in DEFAULT_CONTEXTS if cache_bytes(config, n) <= budget.room // 4]
+    share = budget.room // 4
+    roomy = [n for n in DEFAULT_CONTEXTS if cache_bytes(config, demand.cache_types, n) <= share]
     least = round_up(least + demand.tree_rows, PAGE_TOKENS) if least else 0
     return [min(max(n, least), most) for n in roomy or DEFAULT_CONTEXTS[-1:]]
 
@@ -169,7 +173,7 @@ def make_plan(
         tokens = round_up(context, PAGE_TOKENS) * demand.contexts
         capacity = Capacity(
             context, tokens, tokens, min(tokens, chunk_rows(checkpoint.config, device.chunk_rows)),
-            demand.tree_rows, demand.sequences, demand.adapters.rank,
+            demand.tree_rows, demand.sequences, demand.adapters.rank, demand.cache_types,
         )  # fmt: skip
         overheads = _overheads(checkpoint, device, capacity)
         draft_plan = _plan_draft(draft, device, capacity) if draft else None

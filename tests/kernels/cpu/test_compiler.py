@@ -16,6 +16,7 @@ from noria.kernels.cpu.jit.compiler import Compiler, compile_object
 from noria.kernels.cpu.jit.function import Function
 from noria.kernels.cpu.jit.pool import Pool
 from noria.kernels.cpu.jit.values import ADDRESS, I64
+from noria.kernels.pages import CacheTypes, PageLayout
 
 # Between them, these types use every instruction that differs between targets.
 SAMPLE = ["F16", "Q8_0", "Q6_K", "IQ4_NL"]
@@ -83,7 +84,8 @@ def test_an_unknown_processor_is_named(monkeypatch):
 def test_kernels_compile_for_every_target(target, elf_machine):
     kernels = [(products.one_row, TYPES[name]) for name in SAMPLE]
     kernels += [(scheduler.lead,), (scheduler.assist,), (operands.gated, "silu")]
-    kernels += [(rope.rotate_and_store, 16, True), (attention.attend, 16, 1)]
+    layout = PageLayout(1, 32, CacheTypes("f16", "q8_0"))
+    kernels += [(rope.rotate_and_store, layout, True), (attention.attend, layout, 1)]
     for write, *constants in kernels:
         function = Function(target)
         write(function, *constants)

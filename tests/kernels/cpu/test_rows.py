@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from noria.formats.tensor_types import TYPES
-from noria.kernels.interface import PAGE_TOKENS, Attention, Matrix, Rows
+from noria.kernels.interface import Attention, Matrix, Rows
+from noria.kernels.pages import CacheTypes, PageLayout
 
 PAGES = 8
 
@@ -25,10 +26,13 @@ def normal(rng, *shape):
 class Sequence:
     """One sequence in shuffled pages of a cache that is otherwise full of NaN."""
 
-    def __init__(self, rng, heads, kv_heads, width, *, window=0, pairs=0, adjacent=False):
-        cache = torch.full((PAGES, 2, kv_heads, PAGE_TOKENS, width), torch.nan).half()
+    def __init__(self, rng, heads, kv_heads, width, *, window=0, pairs=0, adjacent=False, types=()):
+        layout = PageLayout(kv_heads, width, CacheTypes(*types))
+        cache = torch.full((PAGES, layout.size_bytes // 2), torch.nan).half()
         frequencies = 0.7 ** torch.arange(pairs)
-        self.layer = Attention(cache, heads, width**-0.5, window, frequencies, adjacent, 1.0)
+        self.layer = Attention(
+            cache, layout, heads, width**-0.5, window, frequencies, adjacent, 1.0
+        )
         self.table = torch.from_numpy(rng.permutation(PAGES)).int()[None]
 
     def chain(self, backend, qkv, start, rows=64):
@@ -69,8 +73,11 @@ def test_attention_agrees_with_torch_for_any_head(backend, heads, kv_heads, widt
     assert (actual - expected.transpose(0, 1).flatten(1)).abs().max() < 5e-5
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_tree_node_equals_its_path_decoded_one_row_at_a_time(backends, seed):
+@pytest.mark.parametrize(
+    ("seed", "types"),
+    [*((seed, ()) for seed in range(12)), (0, ("q8_0", "q8_0")), (8, ("f16", "q8_0"))],
+)
+def test_a_tree_node_equals_its_path_decoded_one_row_at_a_time(backends, seed, types):
     rng = np.random.default_rng(seed)
     heads, kv_heads, width = [(3, 1, 64), (16, 8, 22)][seed % 2]
     options = {"window": [0, 5, 70][seed % 3], "pairs": 11, "adjacent": seed % 4 < 2}
@@ -79,7 +86,9 @@ def test_a_tree_node_equals_its_path_decoded_one_row_at_a_time(backends, seed):
     paths = [[0]]
     for node in range(1, nodes):
         paths.append([*paths[rng.integers(max(0, node - 6), node)], node])
-    together, apart = (Sequence(rng, heads, kv_heads, width, **options) for _ in range(2))
+    together, apart = (
+        Sequence(rng, heads, kv_heads, width, types=types, **options) for _ in range(2)
+    )
     prompt = together.chain(backends[2], trunk, 0, rows=int(rng.integers(2, 80)))
     assert torch.equal(prompt, apart.chain(backends[0], trunk, 0, rows=1))
     results = together.tree(backends[1], tree, start, paths)

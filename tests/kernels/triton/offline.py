@@ -12,10 +12,18 @@ from triton.backends.compiler import GPUTarget
 
 from noria.base.progress import silent
 from noria.formats.tensor_types import TYPES
-from noria.kernels.interface import PAGE_TOKENS, Attention, Limits, Matrix, Rows
+from noria.kernels.interface import Attention, Limits, Matrix, Rows
+from noria.kernels.pages import CacheTypes, PageLayout
 from noria.kernels.triton.backend import TritonBackend
 from noria.kernels.triton.compiling import compile_all
 from noria.kernels.triton.tiles import Card, Method
+
+QUANTISED = {
+    1: (128, 0, CacheTypes("q8_0", "q8_0")),
+    32: (96, 0, CacheTypes("f16", "q8_0")),
+    1024: (256, 1024, CacheTypes("q8_0", "f16")),
+}
+"""For each count of rows: a head's width, a window, and the cache's types."""
 
 
 class AbsentCard:
@@ -50,9 +58,11 @@ def work(backend):
         backend.gated(x[:rows], "silu" if rows == 1 else "gelu_tanh")
         few = numbers[:1]
         described = Rows(few, few, few, few, few.view(torch.uint8), longest=rows)
-        for head, window in ((128, 0), (256, 1024)):
-            cache = torch.empty(2, 2, 8, PAGE_TOKENS, head, dtype=torch.float16)
-            layer = Attention(cache, 64, 0.1, window, x[0, : head // 2], True, 1.0)
+        caches = [(128, 0, CacheTypes()), (256, 1024, CacheTypes()), QUANTISED[rows]]
+        for head, window, types in caches:
+            layout = PageLayout(8, head, types)
+            cache = torch.empty(2, layout.size_bytes // 2, dtype=torch.float16)
+            layer = Attention(cache, layout, 64, 0.1, window, x[0, : head // 2], True, 1.0)
             backend.attended(x[:rows], described, layer)
 
 

@@ -10,7 +10,8 @@ import math
 from noria.kernels.cpu.jit.function import Function
 from noria.kernels.cpu.jit.values import ADDRESS, F16, F32, I8, I64, Type, Value
 from noria.kernels.cpu.jit.vectors import FLOATS, LANES, exp, fma, fold, fold_each, prefetch
-from noria.kernels.cpu.paging import Paging
+from noria.kernels.cpu.paging import Paging, Slot
+from noria.kernels.pages import SCALED, PageLayout, Part
 
 _BATCH = 64
 _SUM_REGISTERS = 9
@@ -22,28 +23,28 @@ def bundle_heads(heads: int, kv_heads: int) -> int:
     return next(count for count in (4, 3, 2, 1) if heads // kv_heads % count == 0)
 
 
-def attend(f: Function, head_width: int, bundle: int) -> None:
+def attend(f: Function, layout: PageLayout, bundle: int) -> None:
     paging = Paging(
-        f, head_width, rows=I64, ancestry=ADDRESS, ancestry_stride=I64, window=I64, scale=F32
+        f, layout, rows=I64, ancestry=ADDRESS, ancestry_stride=I64, window=I64, scale=F32
     )
     rows, ancestry, ancestry_stride, window, scale = paging.more
-    keys = f.stack(_BATCH * ADDRESS.bytes)
+    batch = _Batch(f, paging.slot_sizes)
     with f.range(f.first, f.last) as unit:
         row, head = unit % rows, unit // rows * bundle
-        kv_head = head // (paging.heads // paging.kv_heads)
+        kv_head = head // (paging.heads // layout.kv_heads)
         table, own_index, tree_start = paging.place(row)
         oldest = (window > 0).select(paging.position(row) - window + 1, 0).max(0)
         depths = ancestry + (row * ancestry_stride - tree_start)
-        softmax = _Softmax(paging.head(row, head), head_width, bundle, scale)
+        softmax = _Softmax(paging.head(row, head), layout, bundle, scale)
         index = f.variable(I64, oldest.min(tree_start))
         with f.repeat() as batches:
             count = f.variable(I64, 0)
             with f.repeat() as search:
                 at = index.value
                 search.only_while((count.value < _BATCH) & (at < own_index + 1))
-                key = paging.key(table, at, kv_head)
-                prefetch(key, head_width * F16.bytes)
-                (keys + count.value * ADDRESS.bytes).store(key)
+                slot = paging.slot(table, at, kv_head)
+                _prefetch(slot, layout.parts[0])
+                batch[count.value] = slot
                 count.value += 1
                 with f.when(at + 1 > tree_start):
                     depth = depths.item(I8, at).to(I64, signed=False)
@@ -51,15 +52,36 @@ def attend(f: Function, head_width: int, bundle: int) -> None:
                         count.value -= 1
                 index.value = at + 1
             batches.only_while(count.value > 0)
-            softmax.include(keys, count.value, paging.key_to_value)
+            softmax.include(batch, count.value)
         softmax.finish()
+
+
+def _prefetch(slot: Slot, part: Part) -> None:
+    for plane in filter(None, part):
+        prefetch(slot.within(plane), plane.slot_bytes)
+
+
+class _Batch:
+    """The slots of the visible keys that are folded in next."""
+
+    def __init__(self, f: Function, slot_sizes: list[int]) -> None:
+        self._lists = {size: f.stack(_BATCH * ADDRESS.bytes) for size in slot_sizes}
+
+    def __setitem__(self, at: Value, slot: Slot) -> None:
+        for size, bases in self._lists.items():
+            (bases + at * ADDRESS.bytes).store(slot.bases[size])
+
+    def __getitem__(self, at: Value) -> Slot:
+        return Slot({size: bases.item(ADDRESS, at) for size, bases in self._lists.items()})
 
 
 class _Softmax:
     """For each head: the highest score so far, and sums of weights and values relative to it."""
 
-    def __init__(self, queries: Value, head_width: int, bundle: int, scale: Value) -> None:
+    def __init__(self, queries: Value, layout: PageLayout, bundle: int, scale: Value) -> None:
         self._f = f = queries.function
+        self._keys, self._values = layout.parts
+        head_width = layout.head_width
         self._width, self._heads, self._scale = head_width, range(bundle), scale
         self._columns = range(0, head_width, LANES)
         self._queries = [queries + head * head_width * F32.bytes for head in self._heads]
@@ -72,12 +94,12 @@ class _Softmax:
             for address in sums.values():
                 address.store(f.value(FLOATS, 0.0))
 
-    def include(self, keys: Value, count: Value, key_to_value: Value) -> None:
-        self._multiply(keys, count, key_to_value)
+    def include(self, batch: _Batch, count: Value) -> None:
+        self._multiply(batch, count)
         fades = [self._weigh(head, count) for head in self._heads]
         step = min(LANES, _SUM_REGISTERS // len(self._heads))
         for first in range(0, len(self._columns), step):
-            self._add_values(keys, count, key_to_value, fades, self._columns[first : first + step])
+            self._add_values(batch, count, fades, self._columns[first : first + step])
 
     def finish(self) -> None:
         for query, total, sums in zip(self._queries, self._totals, self._sums, strict=True):
@@ -86,13 +108,13 @@ class _Softmax:
                 result = (address.load(FLOATS) / divisor).pick(range(self._lanes(column)))
                 (query + column * F32.bytes).store(result)
 
-    def _multiply(self, keys: Value, count: Value, key_to_value: Value) -> None:
+    def _multiply(self, batch: _Batch, count: Value) -> None:
         with self._f.range(0, count) as at:
-            key = keys.item(ADDRESS, at)
-            prefetch(key + key_to_value, self._width * F16.bytes)
+            slot = batch[at]
+            _prefetch(slot, self._values)
             products = [self._f.value(FLOATS, 0.0) for _ in self._heads]
             for column in self._columns:
-                part = self._load(key, F16, column)
+                part = self._read(slot, self._keys, column)
                 for head, query in enumerate(self._queries):
                     products[head] = fma(part, self._load(query, F32, column), products[head])
             for address, product in zip(self._products, products, strict=True):
@@ -122,17 +144,15 @@ class _Softmax:
             self._totals[head].value += weight
         return fade
 
-    def _add_values(
-        self, keys: Value, count: Value, key_to_value: Value, fades: list[Value], columns: range
-    ) -> None:
+    def _add_values(self, batch: _Batch, count: Value, fades: list[Value], columns: range) -> None:
         sums = {
             (head, column): self._f.variable(FLOATS, self._sums[head][column].load(FLOATS) * fade)
             for head, fade in enumerate(fades)
             for column in columns
         }
         with self._f.range(0, count) as at:
-            value = keys.item(ADDRESS, at) + key_to_value
-            parts = {column: self._load(value, F16, column) for column in columns}
+            slot = batch[at]
+            parts = {column: self._read(slot, self._values, column) for column in columns}
             for head, weights in enumerate(self._weights):
                 weight = self._f.value(FLOATS, weights.item(F32, at))
                 for column, part in parts.items():
@@ -142,6 +162,15 @@ class _Softmax:
 
     def _lanes(self, column: int) -> int:
         return min(LANES, self._width - column)
+
+    def _read(self, slot: Slot, part: Part, column: int) -> Value:
+        """Eight columns of a key or value. A code times its scale is exact in fp32."""
+        numbers = slot.within(part.numbers)
+        if not part.scales:
+            return self._load(numbers, F16, column)
+        # The scale fills the lanes before it is widened: the other order slows the whole loop.
+        scale = self._f.value(F16[LANES], slot.within(part.scales).item(F16, column // SCALED))
+        return (numbers + column).load(I8[LANES]).to(F32) * scale.to(F32)
 
     def _load(self, head: Value, element: Type, column: int) -> Value:
         """Eight columns as fp32, with zeros past the end of the head."""

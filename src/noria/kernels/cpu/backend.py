@@ -74,14 +74,12 @@ class CpuBackend:
         return self._prepare(kernel, gate_up, gate_up.shape[1] // 2)
 
     def attended(self, qkv: "Tensor", rows: Rows, layer: Attention) -> CpuOperand:
-        count = qkv.shape[0]
-        _, _, kv_heads, _, head_width = layer.cache.shape
-        bundle = attention.bundle_heads(layer.heads, kv_heads)
+        count, layout = qkv.shape[0], layer.layout
+        bundle = attention.bundle_heads(layer.heads, layout.kv_heads)
         paging = {
             "qkv": qkv.data_ptr(),
             "stride": qkv.stride(0),
             "heads": layer.heads,
-            "kv_heads": kv_heads,
             "cache": layer.cache.data_ptr(),
             "page_stride": layer.cache.stride(0),
             "positions": rows.positions.data_ptr(),
@@ -90,14 +88,14 @@ class CpuBackend:
             "tables": rows.tables.data_ptr(),
             "table_stride": rows.tables.stride(0),
         }
-        store = self._kernel(rope.rotate_and_store, head_width, layer.adjacent).step(
+        store = self._kernel(rope.rotate_and_store, layout, layer.adjacent).step(
             count,
             frequencies=layer.frequencies.data_ptr(),
             pairs=layer.frequencies.shape[0],
             magnitude=layer.magnitude,
             **paging,
         )
-        attend = self._kernel(attention.attend, head_width, bundle).step(
+        attend = self._kernel(attention.attend, layout, bundle).step(
             count * layer.heads // bundle,
             rows=count,
             ancestry=rows.ancestry.data_ptr(),
@@ -107,7 +105,7 @@ class CpuBackend:
             **paging,
         )
         self._submit(store + attend)
-        return self._prepare(self._kernel(operands.plain), qkv, layer.heads * head_width)
+        return self._prepare(self._kernel(operands.plain), qkv, layer.heads * layout.head_width)
 
     def multiply(
         self,

@@ -69,13 +69,14 @@ class _Rows:
                     values.value = group_at(column * F32.bytes)
                 floats = self._floats + (column // FLOAT_SPAN * self._rows + row) * FLOAT_SPAN_BYTES
                 (floats + column % FLOAT_SPAN * F32.bytes).store(values.value)
-                scale, rounded = _quantise(values.value)
+                scale, rounded = quantise(values.value)
                 (span + SCALES * FLOATS.bytes + group * F32.bytes).store(scale)
                 (codes + group * GROUP).store(rounded)
             _arrange(codes, span)
 
 
-def _quantise(values: Value) -> tuple[Value, Value]:
+def quantise(values: Value) -> tuple[Value, Value]:
+    """A scale, and int8 codes."""
     # Compared as integers, NaN and infinity are the largest, so they end up in the scale.
     largest = fold(values.view(I32) & 0x7FFFFFFF, Value.max).view(F32)
     factor = values.function.value(F32, 127.0) / largest.max(1e-35)

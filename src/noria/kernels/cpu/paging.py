@@ -1,25 +1,35 @@
 """The arguments that both attention kernels take, and where they find a row's cache."""
 
+from typing import NamedTuple
+
 from noria.kernels.cpu.jit.function import Function
 from noria.kernels.cpu.jit.values import ADDRESS, F16, F32, I32, I64, Type, Value
-from noria.kernels.interface import PAGE_TOKENS
+from noria.kernels.pages import PAGE_TOKENS, PageLayout, Plane
+
+
+class Slot(NamedTuple):
+    """One head of one token. Planes with slots of one size are a fixed distance apart."""
+
+    bases: dict[int, Value]
+    """For each size of slot, its address in a plane that would start the page."""
+
+    def within(self, plane: Plane) -> Value:
+        return self.bases[plane.slot_bytes] + plane.start
 
 
 class Paging:
-    def __init__(self, f: Function, head_width: int, **more: Type) -> None:
+    def __init__(self, f: Function, layout: PageLayout, **more: Type) -> None:
         (
-            self._qkv, self._stride, self.heads, self.kv_heads, self._cache, self._page_stride,
+            self._qkv, self._stride, self.heads, self._cache, self._page_stride,
             self._positions, self._owners, self._segments, self._tables, self._table_stride,
             *self.more,
         ) = f.arguments(
-            qkv=ADDRESS, stride=I64, heads=I64, kv_heads=I64, cache=ADDRESS, page_stride=I64,
+            qkv=ADDRESS, stride=I64, heads=I64, cache=ADDRESS, page_stride=I64,
             positions=ADDRESS, owners=ADDRESS, segments=ADDRESS, tables=ADDRESS, table_stride=I64,
             **more,
         )  # fmt: skip
-        self._head_width = head_width
-        self._key_bytes = head_width * F16.bytes
-        self.key_to_value = self.kv_heads * (PAGE_TOKENS * self._key_bytes)
-        """Bytes from a key to its value."""
+        self._head_width = layout.head_width
+        self.slot_sizes = sorted({plane.slot_bytes for plane in layout.planes})
 
     def head(self, row: Value, head: Value) -> Value:
         """The address of a head in `qkv`, where queries, keys and values are numbered through."""
@@ -37,7 +47,8 @@ class Paging:
         table = self._tables + owner * self._table_stride * I32.bytes
         return table, start + row - first_row, tree_start
 
-    def key(self, table: Value, index: Value, kv_head: Value) -> Value:
+    def slot(self, table: Value, index: Value, kv_head: Value) -> Slot:
         page = table.item(I32, index // PAGE_TOKENS).to(I64)
-        within = (kv_head * PAGE_TOKENS + index % PAGE_TOKENS) * self._key_bytes
-        return self._cache + page * self._page_stride * F16.bytes + within
+        start = self._cache + page * self._page_stride * F16.bytes
+        number = kv_head * PAGE_TOKENS + index % PAGE_TOKENS
+        return Slot({size: start + number * size for size in self.slot_sizes})

@@ -3,11 +3,14 @@
 from noria.kernels.cpu.jit.function import Function
 from noria.kernels.cpu.jit.values import ADDRESS, F16, F32, I64, Value
 from noria.kernels.cpu.jit.vectors import LANES, sweep
-from noria.kernels.cpu.paging import Paging
+from noria.kernels.cpu.operands import quantise
+from noria.kernels.cpu.paging import Paging, Slot
+from noria.kernels.pages import SCALED, PageLayout, Part
 
 
-def rotate_and_store(f: Function, head_width: int, adjacent: bool) -> None:
-    paging = Paging(f, head_width, frequencies=ADDRESS, pairs=I64, magnitude=F32)
+def rotate_and_store(f: Function, layout: PageLayout, adjacent: bool) -> None:
+    kv_heads, head_width = layout.kv_heads, layout.head_width
+    paging = Paging(f, layout, frequencies=ADDRESS, pairs=I64, magnitude=F32)
     frequencies, pairs, magnitude = paging.more
     cosines, sines = (f.stack(head_width // 2 * F32.bytes) for _ in range(2))
     with f.range(f.first, f.last) as row:
@@ -15,13 +18,14 @@ def rotate_and_store(f: Function, head_width: int, adjacent: bool) -> None:
             angle = paging.position(row).to(F32) * frequencies.item(F32, pair)
             (cosines + pair * F32.bytes).store(f.call(F32, "cosf", angle) * magnitude)
             (sines + pair * F32.bytes).store(f.call(F32, "sinf", angle) * magnitude)
-        with f.range(0, paging.heads + paging.kv_heads) as head:
+        with f.range(0, paging.heads + kv_heads) as head:
             _rotate(paging.head(row, head), cosines, sines, pairs, adjacent)
         table, index, _ = paging.place(row)
-        with f.range(0, paging.kv_heads) as kv_head:
-            slot, head = paging.key(table, index, kv_head), paging.heads + kv_head
-            _store(paging.head(row, head), slot, head_width)
-            _store(paging.head(row, head + paging.kv_heads), slot + paging.key_to_value, head_width)
+        with f.range(0, kv_heads) as kv_head:
+            slot = paging.slot(table, index, kv_head)
+            for number, part in enumerate(layout.parts):
+                head = paging.head(row, paging.heads + kv_head + number * kv_heads)
+                _store(head, slot, part, head_width)
 
 
 def _rotate(head: Value, cosines: Value, sines: Value, pairs: Value, adjacent: bool) -> None:
@@ -50,6 +54,13 @@ def _interleaved(a: Value, b: Value) -> Value:
     return a.pick([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], b)
 
 
-def _store(head: Value, slot: Value, head_width: int) -> None:
-    for column, lanes in sweep(head.function.value(I64, head_width), LANES):
-        (slot + column * F16.bytes).store((head + column * F32.bytes).load(F32[lanes]).to(F16))
+def _store(head: Value, slot: Slot, part: Part, head_width: int) -> None:
+    f, numbers = head.function, slot.within(part.numbers)
+    if part.scales:
+        with f.range(0, head_width // SCALED) as group:
+            scale, codes = quantise(head.item(F32[SCALED], group))
+            (numbers + group * SCALED).store(codes)
+            (slot.within(part.scales) + group * F16.bytes).store(scale.to(F16))
+        return
+    for column, lanes in sweep(f.value(I64, head_width), LANES):
+        (numbers + column * F16.bytes).store((head + column * F32.bytes).load(F32[lanes]).to(F16))

@@ -4,11 +4,39 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from noria.kernels.interface import PAGE_TOKENS
+from noria.kernels.pages import PAGE_TOKENS, SCALED, PageLayout
 from noria.kernels.triton.words import Words
 
 PAGE = constexpr(PAGE_TOKENS)
+GROUP = constexpr(SCALED)
 UNSEEN = constexpr(-1e30)
+
+
+def plane_starts(layout: PageLayout) -> list[int]:
+    """`VALUES`, `K_SCALES` and `V_SCALES`, counted in fp16. A part with no scales has 0."""
+    keys, values = layout.parts
+    return [
+        plane.start // 2 if plane else 0 for plane in (values.numbers, keys.scales, values.scales)
+    ]
+
+
+@triton.jit
+def _store_q8_0(
+    heads: tensor, page: tensor, slot: tensor, head: tensor,
+    NUMBERS: constexpr, SCALES: constexpr, KV_HEADS: constexpr, HEAD: constexpr, PADDED: constexpr,
+) -> None:  # fmt: skip
+    """Quantise those of the `head`s that lie within the `KV_HEADS` at `heads`."""
+    head, group = head[:, :, None], tl.arange(0, PADDED // GROUP)[None, :, None]
+    dims = group * GROUP + tl.arange(0, GROUP)[None, None, :]
+    inside = (head >= 0) & (head < KV_HEADS) & (group < HEAD // GROUP)
+    x = tl.load(heads + head * HEAD + dims, inside, 0.0)
+    # Compared as integers, NaN and infinity are the largest, so they end up in the scale.
+    largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2, keep_dims=True)
+    scale = largest.to(tl.float32, bitcast=True) / 127
+    codes = (x / tl.maximum(scale, 1e-35) + tl.where(x < 0, -0.5, 0.5)).to(tl.int8)
+    slot += head * PAGE
+    tl.store((page + NUMBERS).to(tl.pointer_type(tl.int8)) + slot * HEAD + dims, codes, inside)
+    tl.store(page + SCALES + slot * (HEAD // GROUP) + group, scale.to(tl.float16), inside)
 
 
 @triton.jit(do_not_specialize=["positions", "owners", "segments", "tables", "table_stride"])
@@ -16,10 +44,15 @@ def rotate_and_store(
     qkv: tensor, stride: tensor, cache: tensor, page_stride: tl.int64,
     positions: tensor, owners: tensor, segments: tensor, tables: tensor, table_stride: tensor,
     frequencies: tensor, magnitude: tensor,
-    HEADS: constexpr, KV_HEADS: constexpr, HEAD: constexpr, PAIRS: constexpr, ADJACENT: constexpr,
-    TILE: constexpr, HALF: constexpr,
+    HEADS: constexpr, KV_HEADS: constexpr, HEAD: constexpr,
+    VALUES: constexpr, K_SCALES: constexpr, V_SCALES: constexpr,
+    PAIRS: constexpr, ADJACENT: constexpr, TILE: constexpr, HALF: constexpr,
 ) -> None:  # fmt: skip
-    """Axis 1 tiles the query, key and value heads. Queries are rotated where they lie."""
+    """Axis 1 tiles the query, key and value heads. Queries are rotated where they lie.
+
+    So are keys that will be quantised, since a pair may span two groups.
+    """
+    IN_PLACE: constexpr = HEADS + KV_HEADS if K_SCALES else HEADS
     row = tl.program_id(0)
     head, pair = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, HALF)[None, :]
     paired_adjacent = (pair >= PAIRS) | ADJACENT
@@ -32,15 +65,29 @@ def rotate_and_store(
     cos, sin = magnitude * tl.cos(angle), magnitude * tl.sin(angle)
     turns = (pair < PAIRS) & (head < HEADS + KV_HEADS)
     a, b = tl.where(turns, a * cos - b * sin, a), tl.where(turns, a * sin + b * cos, b)
-    tl.store(source + left, a, inside & (head < HEADS))
-    tl.store(source + right, b, inside & (head < HEADS))
+    tl.store(source + left, a, inside & (head < IN_PLACE))
+    tl.store(source + right, b, inside & (head < IN_PLACE))
 
     segment = tl.load(owners + row)
     index = tl.load(segments + segment * 4 + 2) + row - tl.load(segments + segment * 4)
     page = tl.load(tables + segment * table_stride + index // PAGE)
     target = cache + page * page_stride + ((head - HEADS) * PAGE + index % PAGE) * HEAD
-    tl.store(target + left, a.to(tl.float16), inside & (head >= HEADS))
-    tl.store(target + right, b.to(tl.float16), inside & (head >= HEADS))
+    as_f16 = inside & (head >= IN_PLACE)
+    if K_SCALES:
+        target += VALUES - KV_HEADS * PAGE * HEAD
+    if V_SCALES:
+        as_f16 &= head < HEADS + KV_HEADS
+    if not (K_SCALES and V_SCALES):
+        tl.store(target + left, a.to(tl.float16), as_f16)
+        tl.store(target + right, b.to(tl.float16), as_f16)
+
+    keys, into, slot = qkv + row * stride + HEADS * HEAD, cache + page * page_stride, index % PAGE
+    if K_SCALES:
+        tl.debug_barrier()  # Other threads of this program rotated these keys.
+        _store_q8_0(keys, into, slot, head - HEADS, 0, K_SCALES, KV_HEADS, HEAD, 2 * HALF)
+    if V_SCALES:
+        values, kv_head = keys + KV_HEADS * HEAD, head - HEADS - KV_HEADS
+        _store_q8_0(values, into, slot, kv_head, VALUES, V_SCALES, KV_HEADS, HEAD, 2 * HALF)
 
 
 @triton.jit
@@ -53,17 +100,43 @@ def _absorb(scores: tensor, values: tensor, peak: tensor, mass: tensor, total: t
 
 
 @triton.jit
+def _read_q8_0(
+    pages: tensor, slots: tensor,
+    NUMBERS: constexpr, SCALES: constexpr, HEAD: constexpr, PADDED: constexpr,
+) -> tensor:  # fmt: skip
+    pages, slots = pages[:, None, None], slots[:, None, None]
+    group = tl.arange(0, PADDED // GROUP)[None, :, None]
+    if PADDED != HEAD:  # The last group stands in: queries are zero there, and results unused.
+        group = tl.minimum(group, HEAD // GROUP - 1)
+    dims = group * GROUP + tl.arange(0, GROUP)[None, None, :]
+    codes = tl.load((pages + NUMBERS).to(tl.pointer_type(tl.int8)) + slots * HEAD + dims)
+    scales = tl.load(pages + SCALES + slots * (HEAD // GROUP) + group)
+    return (codes.to(tl.float16) * scales).reshape(codes.shape[0], PADDED)
+
+
+@triton.jit
 def _read_cache(
-    head_cache: tensor, page_stride: tensor, table: tensor, keys: tensor,
-    KV_HEADS: constexpr, HEAD: constexpr, PADDED: constexpr,
+    cache: tensor, head_cache: tensor, kv_head: tensor, page_stride: tensor, table: tensor,
+    keys: tensor,
+    VALUES: constexpr, K_SCALES: constexpr, V_SCALES: constexpr, HEAD: constexpr, PADDED: constexpr,
 ) -> Words:  # fmt: skip
     dims = tl.arange(0, PADDED)[None, :]
-    at = head_cache + (tl.load(table + keys // PAGE) * page_stride + keys % PAGE * HEAD)[:, None]
-    if PADDED == HEAD:
-        return tl.load(at + dims), tl.load(at + KV_HEADS * PAGE * HEAD + dims)
-    inside = dims < HEAD
-    values = tl.load(at + KV_HEADS * PAGE * HEAD + dims, inside, 0.0)
-    return tl.load(at + dims, inside, 0.0), values
+    pages = tl.load(table + keys // PAGE) * page_stride
+    at = head_cache + (pages + keys % PAGE * HEAD)[:, None]
+    slots = kv_head * PAGE + keys % PAGE
+    if K_SCALES:
+        k = _read_q8_0(cache + pages, slots, 0, K_SCALES, HEAD, PADDED)
+    elif PADDED == HEAD:
+        k = tl.load(at + dims)
+    if V_SCALES:
+        v = _read_q8_0(cache + pages, slots, VALUES, V_SCALES, HEAD, PADDED)
+    elif PADDED == HEAD:
+        v = tl.load(at + VALUES + dims)
+    else:
+        v = tl.load(at + VALUES + dims, dims < HEAD, 0.0)
+    if PADDED != HEAD and not K_SCALES:
+        k = tl.load(at + dims, dims < HEAD, 0.0)
+    return k, v
 
 
 @triton.jit(
@@ -73,8 +146,9 @@ def attend(
     qkv: tensor, stride: tensor, cache: tensor, page_stride: tl.int64,
     positions: tensor, segments: tensor, tables: tensor, table_stride: tensor,
     ancestry: tensor, span: tensor, scale: tensor, parts: tensor, log_weights: tensor,
-    HEADS: constexpr, KV_HEADS: constexpr, HEAD: constexpr, PADDED: constexpr, WINDOW: constexpr,
-    QUERIES: constexpr, KEYS: constexpr,
+    HEADS: constexpr, KV_HEADS: constexpr, HEAD: constexpr,
+    VALUES: constexpr, K_SCALES: constexpr, V_SCALES: constexpr,
+    PADDED: constexpr, WINDOW: constexpr, QUERIES: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
     """A program takes `QUERIES` (row, head) pairs that share keys, over one split of those keys."""
     SHARING: constexpr = HEADS // KV_HEADS
@@ -106,12 +180,18 @@ def attend(
     total = tl.zeros((QUERIES, PADDED), tl.float32)
     for block in range(low, unmasked, KEYS):
         keys = block + tl.arange(0, KEYS)
-        k, v = _read_cache(head_cache, page_stride, table, keys, KV_HEADS, HEAD, PADDED)
+        k, v = _read_cache(
+            cache, head_cache, kv_head, page_stride, table, keys,
+            VALUES, K_SCALES, V_SCALES, HEAD, PADDED,
+        )  # fmt: skip
         peak, mass, total = _absorb(tl.dot(q, k.trans()) * scale, v, peak, mass, total)
     for block in range(unmasked, high, KEYS):
         # What lies past the end was never written and may be NaN, so the last key stands in.
         keys = tl.minimum(block + tl.arange(0, KEYS), high - 1)
-        k, v = _read_cache(head_cache, page_stride, table, keys, KV_HEADS, HEAD, PADDED)
+        k, v = _read_cache(
+            cache, head_cache, kv_head, page_stride, table, keys,
+            VALUES, K_SCALES, V_SCALES, HEAD, PADDED,
+        )  # fmt: skip
         key = block + tl.arange(0, KEYS)[None, :]
         seen = key <= (start + local)[:, None]
         in_tree = key >= tree_start

@@ -71,15 +71,15 @@ class TritonBackend:
 
     def attended(self, qkv: Tensor, rows: Rows, layer: Attention) -> Woven:
         count, segments = len(qkv), len(rows.segments)
-        _, _, kv_heads, _, head = layer.cache.shape
-        shape = (layer.heads, kv_heads, head)
+        kv_heads, head = layer.layout.kv_heads, layer.layout.head_width
+        shape, planes = (layer.heads, kv_heads, head), attention.plane_starts(layer.layout)
         sources = (qkv, qkv.stride(0), layer.cache, layer.cache.stride(0), rows.positions)
         paging = (rows.segments, rows.tables, rows.tables.stride(0))
         pairs = len(layer.frequencies)
         self._launch(
             attention.rotate_and_store, (count, math.ceil((layer.heads + 2 * kv_heads) / 8)),
             *sources, rows.owners, *paging, layer.frequencies if pairs else qkv, layer.magnitude,
-            *shape, pairs, layer.adjacent, 8, power_above(head // 2),
+            *shape, *planes, pairs, layer.adjacent, 8, power_above(head // 2),
         )  # fmt: skip
         tile = tiles.attention(self._card, count, rows.longest, segments, *shape)
         query_tiles = math.ceil(rows.longest * layer.heads / kv_heads / tile.queries)
@@ -87,7 +87,7 @@ class TritonBackend:
         self._launch(
             attention.attend, (query_tiles, segments * kv_heads, tile.splits),
             *sources, *paging, rows.ancestry, rows.ancestry.stride(0), layer.scale, *results,
-            *shape, max(power_above(head), 16), layer.window, tile.queries, tile.keys,
+            *shape, *planes, max(power_above(head), 16), layer.window, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         block = 1024 // tile.splits

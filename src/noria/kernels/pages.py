@@ -1,0 +1,62 @@
+"""Where keys and values lie in one layer's share of a page of the cache.
+
+    | keys | values | scales of the keys | scales of the values |
+
+Each is a plane of `kv_heads * PAGE_TOKENS` slots, head by head. A slot of `f16` holds a head in
+fp16, and has no scales. One of `q8_0` holds it in int8, with an fp16 scale for each `SCALED`
+numbers. The scales lie apart so that every head of int8 is aligned to 32 bytes.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+PAGE_TOKENS = 32
+SCALED = 32
+
+
+class CacheTypes(NamedTuple):
+    keys: str = "f16"
+    values: str = "f16"
+
+
+class Plane(NamedTuple):
+    start: int
+    """In bytes."""
+    slot_bytes: int
+
+
+class Part(NamedTuple):
+    """The keys, or the values."""
+
+    numbers: Plane
+    scales: Plane | None
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    kv_heads: int
+    head_width: int
+    types: CacheTypes
+
+    @property
+    def slots(self) -> int:
+        return self.kv_heads * PAGE_TOKENS
+
+    @cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        sizes = [self.head_width * (1 if kind == "q8_0" else 2) for kind in self.types]
+        sizes += [self.head_width // SCALED * 2] * self.types.count("q8_0")
+        return tuple(Plane(self.slots * sum(sizes[:at]), size) for at, size in enumerate(sizes))
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        scales = iter(self.planes[2:])
+        return tuple(
+            Part(numbers, next(scales) if kind == "q8_0" else None)
+            for numbers, kind in zip(self.planes[:2], self.types, strict=True)
+        )
+
+    @property
+    def size_bytes(self) -> int:
+        return self.slots * sum(plane.slot_bytes for plane in self.planes)
