@@ -18,7 +18,7 @@ def perplexity(
     options: LoadOptions,
     against: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Also compare with this model, run without adapters."),
+        typer.Option(metavar="MODEL", help="Also compare with this model: no adapters, f16 cache."),
     ] = None,
     chunks: Annotated[int | None, typer.Option(min=1, help="Score only this many windows.")] = None,
     as_json: Json = False,

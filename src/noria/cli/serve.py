@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from noria.base.errors import NoriaError
 from noria.base.options import LoadOptions, Options, Sampling, option
 from noria.cli.console import Bars, note
+from noria.cli.run import may_fetch
 from noria.server.listener import listen
 
 
@@ -46,7 +47,11 @@ def serve(model: str, serving: Serving, options: LoadOptions, defaults: Sampling
         from noria.server.running import HttpServer
         from noria.server.service import Service
 
-        plan = Planner.here(source, options).demanding(sequences=serving.parallel).plan(bars)
+        plan = (
+            Planner.here(source, options)
+            .demanding(sequences=serving.parallel)
+            .plan(bars, may_fetch)
+        )
         note(summary(plan))
         with (
             closing(Engine(plan, options.draft_nodes, bars)) as engine,

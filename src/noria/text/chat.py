@@ -23,7 +23,7 @@ _BEFORE_ROLE = "\ud801"
 """Phi's templates write `'<|' + role + '|>'`. This mark can only start a role's token."""
 _ROLE_TOKEN = re.compile(r"(\W+)(?:system|developer|user|assistant|tool|ipython)\W+")
 
-_REMEDY = "Pass --raw to give the model your text as it is."
+_REMEDY = "To skip the template, use --raw, or /v1/completions on a server."
 
 
 class ChatTemplate:
