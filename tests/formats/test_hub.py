@@ -12,6 +12,7 @@ from support.hub import smollm2
 
 from noria.base.errors import NoriaError
 from noria.formats import hub_download
+from noria.formats.hub_cache import RepoCache
 from noria.formats.sources import open_checkpoint
 
 ONE = "m-Q4_K_M.gguf"
@@ -214,3 +215,16 @@ def test_a_real_model_that_the_library_fetched_opens_by_name():
     checkpoint = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", download=False)
     assert checkpoint.path == folder
     assert round(sum(info.size for info in checkpoint.tensors.values()) / 2e6) == 135
+
+
+def test_many_threads_may_link_the_same_file(tmp_path):
+    cache = RepoCache(tmp_path)
+
+    def finish(_):
+        cache.set_main("c" * 40)
+        cache.link("c" * 40, "model.gguf", "d" * 64)
+        return (tmp_path / "refs/main").read_text()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(finish, range(400))) == {"c" * 40}
+    assert [path.name for path in cache.snapshot("c" * 40).iterdir()] == ["model.gguf"]

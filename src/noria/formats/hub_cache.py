@@ -7,6 +7,7 @@ models--OWNER--REPO/blobs/HASH                  the bytes
 
 import fcntl
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,12 +74,19 @@ class RepoCache:
 
     def link(self, commit: str, name: str, digest: str) -> None:
         link = self.snapshot(commit) / name
-        link.parent.mkdir(parents=True, exist_ok=True)
-        fresh = link.with_name(f".{os.getpid()}.link")
-        fresh.unlink(missing_ok=True)
-        fresh.symlink_to(os.path.relpath(self.blob(digest), link.parent))
-        fresh.replace(link)
+        with _replacing(link) as fresh:
+            fresh.symlink_to(os.path.relpath(self.blob(digest), link.parent))
 
     def set_main(self, commit: str) -> None:
-        (self.folder / "refs").mkdir(parents=True, exist_ok=True)
-        (self.folder / "refs" / "main").write_text(commit)
+        main = self.folder / "refs" / "main"
+        with _replacing(main, beside=self.folder) as fresh:
+            fresh.write_text(commit)
+
+
+@contextmanager
+def _replacing(path: Path, beside: Path | None = None) -> Iterator[Path]:
+    """A name of this caller's own, since other threads and processes may be doing the same."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    fresh = (beside or path.parent) / f".{uuid.uuid4().hex}"
+    yield fresh
+    fresh.replace(path)

@@ -93,14 +93,17 @@ class Repo:
     def _partial(self, file: _File) -> Path:
         return self._cache.blob(f"{file.digest}.noria.incomplete")
 
+    def _missing_bytes(self, file: _File) -> int:
+        """Another download may finish the partial file at any moment."""
+        try:
+            return file.size - self._partial(file).stat().st_size
+        except FileNotFoundError:
+            return 0 if self._cache.blob(file.digest).exists() else file.size
+
     def _check_space(self, files: list[_File]) -> None:
         blobs = self._cache.blob("")
         blobs.mkdir(parents=True, exist_ok=True)
-        needed = sum(
-            file.size - (partial.stat().st_size if (partial := self._partial(file)).exists() else 0)
-            for file in files
-            if not self._cache.blob(file.digest).exists()
-        )
+        needed = sum(map(self._missing_bytes, files))
         if needed > (free := shutil.disk_usage(blobs).free):
             raise NoriaError(
                 f"{self._name} needs {format_size(needed)} more in {self._cache.folder.parent}, "
