@@ -43,5 +43,9 @@ class Record:
         self.miss += (USUAL_MISS - self.miss) / 128
 
     @property
+    def is_unproven(self) -> bool:
+        return not self._offered
+
+    @property
     def is_hopeless(self) -> bool:
         return self.checked >= 5 and self._offered < self.checked / 5

@@ -137,6 +137,8 @@ class Speculator:
         saved = min(most_levels, HORIZON) * (plain - 1 / rate)
         if not shape.nodes or rate * plain < LEAST_GAIN or saved < catching_up:
             return rest
+        if self.draft.record.is_unproven and self._plan.is_resident:
+            return Shape(1, 1, 1), count * rate  # No row is free here, so the trial is a small one.
         # Spare candidates cost nothing, and the tree is cut by their chances afterwards.
         nodes, levels, width, _ = shape
         if not self._plan.device.is_synchronous:
