@@ -11,6 +11,7 @@ from noria.base.units import parse_size
 
 MAX_DRAFT_NODES = 1024
 CACHE_TYPES = ("f16", "q8_0")
+READERS = ("auto", "direct", "buffered", "gds")
 
 
 def option(
@@ -89,12 +90,25 @@ class LoadOptions(Options):
         None, str, "The splitting rule, for a GGUF that names none that is known.", metavar="RULE"
     )
 
+    reader: str = option("auto", str, "How the disk is read: auto, direct, buffered or gds.")
+    no_cpu_experts: bool = option(
+        False, bool, "Multiply all experts on the GPU: slower, but rounding never varies."
+    )
+    skip_threshold: float | None = option(
+        None, float, "Lossy: skip layers whose output has at least this cosine to their input.",
+        within=(0, 1), metavar="X",
+    )  # fmt: skip
+    requant: str | None = option(
+        None, str, "Lossy: shrink larger types to this one, such as Q4_K.", metavar="TYPE"
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("cache_type_k", "cache_type_v"):
-            if (kind := getattr(self, name)) not in CACHE_TYPES:
-                kinds = " or ".join(CACHE_TYPES)
-                raise NoriaError(f"{flag_of(name)} must be {kinds}, not {kind!r}.")
+        choices = {"cache_type_k": CACHE_TYPES, "cache_type_v": CACHE_TYPES, "reader": READERS}
+        for name, kinds in choices.items():
+            if (kind := getattr(self, name)) not in kinds:
+                listed = f"{', '.join(kinds[:-1])} or {kinds[-1]}"
+                raise NoriaError(f"{flag_of(name)} must be {listed}, not {kind!r}.")
 
     @property
     def vram_bytes(self) -> int | None:

@@ -78,11 +78,15 @@ def _is_group(annotation: Any) -> bool:
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command one flag for each field of its `Options` parameters, and MODEL both ways."""
+    """Give a command one flag for each field of its `Options` parameters, and MODEL both ways.
+
+    An argument that follows MODEL is named `path`. With `-m`, it comes first.
+    """
     declared = inspect.signature(command).parameters
     groups = {
         name: each.annotation for name, each in declared.items() if _is_group(each.annotation)
     }
+    is_model_optional = "model" in declared and declared["model"].annotation == str | None
 
     @functools.wraps(command)
     def collect(**given: Any) -> None:
@@ -90,11 +94,11 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
             given[name] = group(**{each.name: given.pop(each.name) for each in fields(group)})
         if "model" in declared:
             names = [name for name in (given["model"], given.pop("model_flag")) if name is not None]
-            if len(names) == 2 and given.get("out", "") is None:  # -m MODEL OUT.gguf
-                given["out"] = Path(names.pop(0))
-            if len(names) != 1:
+            if len(names) == 2 and "path" in given and given["path"] is None:
+                given["path"] = Path(names.pop(0))
+            if len(names) > 1 or not (names or is_model_optional):
                 raise NoriaError(f"name one model. {_MODEL_HELP}")
-            given["model"] = names[0]
+            given["model"] = names[0] if names else None
         command(**given)
 
     parameters = []

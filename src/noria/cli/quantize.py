@@ -14,13 +14,13 @@ from noria.quantizing.recipes import RECIPES, find_recipe
 
 def quantize(
     model: str,
-    out: Annotated[Path | None, typer.Argument(metavar="OUT.gguf", help="A new file.")] = None,
+    path: Annotated[Path | None, typer.Argument(metavar="OUT.gguf", help="A new file.")] = None,
     recipe: Annotated[str, typer.Option("--type", help=f"{', '.join(RECIPES)}.")] = "Q4_K_M",
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     as_json: Json = False,
 ) -> None:
     """Write a model as a smaller GGUF."""
-    if out is None:
+    if path is None:
         raise NoriaError("name the file to write: noria quantize MODEL OUT.gguf")
     find_recipe(recipe)  # A misspelt type should not wait for a download.
 
@@ -29,8 +29,8 @@ def quantize(
 
     bars = Bars()
     convert.quantize(
-        open_checkpoint(model, progress=bars), out, recipe, device=device, progress=bars
+        open_checkpoint(model, progress=bars), path, recipe, device=device, progress=bars
     )
     if as_json:
-        print_json({"path": str(out), "size": out.stat().st_size})
-    note(f"wrote {out}: {format_size(out.stat().st_size)}")
+        print_json({"path": str(path), "size": path.stat().st_size})
+    note(f"wrote {path}: {format_size(path.stat().st_size)}")

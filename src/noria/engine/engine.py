@@ -5,7 +5,7 @@ There is no loop in the background: a reader that has nothing to read runs the n
 
 import threading
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Collection, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -66,21 +66,34 @@ class Engine:
 
         So does setting `cancelled`, from any thread; this then raises `CancelledError`.
         """
-        if answer.finish_reason:
-            return answer.completion()
-        request = Request(answer, cancelled)
-        with self._changed:
-            if not self._is_open:
-                raise NoriaError("the model is closed. Load it again.")
-            self._batch.arrivals.append(request)
+        request = self.submit(answer, cancelled)
         try:
-            while self._await_news(request):
+            while True:
+                self._run_until(lambda: bool(request.pieces) or request.is_over)
+                if not request.pieces:
+                    break
                 yield request.pieces.popleft()
         finally:
             request.is_abandoned = True
         if request.error:
             raise request.error
         return answer.completion()
+
+    def submit(self, answer: Answer, cancelled: threading.Event | None = None) -> Request:
+        """Join the next pass that anyone runs."""
+        request = Request(answer, cancelled, is_over=bool(answer.finish_reason))
+        with self._changed:
+            if not self._is_open:
+                raise NoriaError("the model is closed. Load it again.")
+            if not request.is_over:
+                self._batch.arrivals.append(request)
+        return request
+
+    def advance(self, requests: Collection[Request]) -> list[Request]:
+        """Those of `requests` that are over; if none is yet, after one more pass."""
+        passes = self._totals.passes
+        self._run_until(lambda: self._totals.passes > passes or any(r.is_over for r in requests))
+        return [request for request in requests if request.is_over]
 
     def status(self) -> Status:
         with self._changed:
@@ -113,16 +126,16 @@ class Engine:
                 del self.model, self._batch, self._prefixes
                 self.plan.device.release_memory()
 
-    def _await_news(self, request: Request) -> bool:
-        """Run or wait for passes until the request has text; False if it is over without."""
+    def _run_until(self, is_done: Callable[[], bool]) -> None:
+        """Run passes, or wait for those that another thread runs."""
         while True:
             with self._changed:
-                while not (request.pieces or request.is_over):
+                while not is_done():
                     if self._is_open and not self._is_stepping:
                         break
                     self._changed.wait()
                 else:
-                    return bool(request.pieces)
+                    return
                 self._is_stepping = True
             try:
                 self._worker.submit(self._step).result() if self._worker else self._step()

@@ -43,6 +43,8 @@ class Planner:
             cache_folder=None if options.cache_dir is None else Path(options.cache_dir),
             resident_layers=options.n_gpu_layers,
             adapters=open_adapters(options.lora, source.checkpoint),
+            reader=options.reader,
+            cpu_experts=not options.no_cpu_experts,
         )
         return cls(source, options, device, budget, demand)
 

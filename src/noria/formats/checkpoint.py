@@ -11,11 +11,18 @@ Vectors are F32, F16 or BF16:
     optional: blk.N.{attn_q,attn_k,attn_v,attn_output,ffn_gate,ffn_up,ffn_down}.bias
               blk.N.{attn_q_norm,attn_k_norm,post_attention_norm,post_ffw_norm}.weight
 
+With experts, each has its own three matrices in place of the layer's. Routers are floats, and
+so are the experts' biases, which have one row for each expert:
+
+    blk.N.ffn_gate_inp.weight    blk.N.{ffn_gate,ffn_up,ffn_down}.E.weight
+    optional: blk.N.ffn_gate_inp.bias    blk.N.{ffn_gate,ffn_up,ffn_down}_exps.bias
+              blk.N.attn_sinks.weight (a logit for each head, that takes part in its softmax)
+
 The table holds nothing else. A fused matrix appears as its parts.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +56,8 @@ class TensorInfo:
     shape: tuple[int, ...]
     extents: tuple[Extent, ...]
     """Where its bytes lie, in order: one extent, unless a byte-split file cuts through it."""
+    derive: Callable[[range], bytes] | None = None
+    """Where no file holds it in this form: reads from `extents`, and gives these rows' bytes."""
 
     @property
     def size(self) -> int:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+"""The last is gpt-oss's: `g * sigmoid(1.702 g) * (u + 1)`, where g <= 7 and -7 <= u <= 7."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,23 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """Each layer's feed-forward is `count` small ones, of which a router picks `used` for a row."""
+
+    count: int
+    used: int
+    normalised: bool = True
+    """The softmax is over the picked ones alone, so that their weights sum to one."""
+
+
+@dataclass(frozen=True)
 class Config:
     family: str
     vocabulary_size: int
     """Rows of the output matrix, which may be padded beyond the tokenizer's tokens."""
     width: int
     hidden_width: int
+    """Of one expert, where there are experts."""
     heads: int
     kv_heads: int
     head_width: int
@@ -52,3 +64,4 @@ class Config:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    experts: Experts | None = None

@@ -74,6 +74,10 @@ class Transformer:
         assert matrix
         return self._head(matrix, self._residual[first_row : first_row + count])
 
+    def residual(self, rows: int) -> Tensor:
+        """The first rows of the pass, as the layers so far have left them."""
+        return self._residual[:rows]
+
     def rehearse(self, row_counts: Sequence[int]) -> None:
         """Make each kind of call that passes of these sizes make, on stand-ins for the weights.
 

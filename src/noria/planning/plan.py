@@ -67,6 +67,8 @@ class Demand:
     cache_folder: Path | None = None
     resident_layers: int | None = None
     adapters: Adapters = field(default_factory=Adapters)
+    reader: str = "auto"
+    cpu_experts: bool = True
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from torch import Tensor
 from noria.formats.checkpoint import Extent, TensorInfo
 from noria.planning.layout import footprint
 from noria.streaming.link import Event, Link
-from noria.streaming.reader import READ_THREADS, Reader, pieces, within
+from noria.streaming.reader import DERIVED_BYTES, READ_THREADS, Reader, derivations, pieces, within
 
 Wait: TypeAlias = Callable[[], None]
+_Source: TypeAlias = Extent | Tensor | Callable[[Tensor], Tensor]
 
 
 class Mover(Protocol):
@@ -44,7 +45,7 @@ class IntoRam:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._pool = ThreadPoolExecutor(READ_THREADS, "noria-read")
-        self._reads: list[Future[None]] = []
+        self._reads: list[Future[object]] = []
 
     def move(self, info: TensorInfo, window: Tensor) -> Tensor:
         self._reads += map(self._pool.submit, self._reader.jobs(info, window))
@@ -123,19 +124,21 @@ class OverLink:
         if source is not None:
             self._staged.append((slot, self._pool.submit(self._stage, source, slot, emptied)))
 
-    def _stage(self, source: Extent | Tensor, slot: Tensor, emptied: Event | None) -> Tensor:
+    def _stage(self, source: _Source, slot: Tensor, emptied: Event | None) -> Tensor:
         if emptied:
             emptied.synchronize()
         if isinstance(source, Extent):
             self._reader.read_around(source, slot)
             return within(slot, source, source.size)
+        if not isinstance(source, Tensor):
+            return source(slot)
         ctypes.memmove(slot.data_ptr(), source.data_ptr(), len(source))
         return slot[: len(source)]
 
 
-def _sources(
-    info: TensorInfo, pageable: Mapping[str, Tensor], most: int
-) -> Sequence[Extent | Tensor]:
+def _sources(info: TensorInfo, pageable: Mapping[str, Tensor], most: int) -> Sequence[_Source]:
     if info.name in pageable:
         return pageable[info.name].split(most)  # type: ignore[no-any-return]
+    if info.derive:
+        return [fill for _, fill in derivations(info, min(most, DERIVED_BYTES))]
     return [piece for extent in info.extents for piece in pieces(extent, most)]

@@ -16,6 +16,8 @@ from noria.planning.layout import ALIGNMENT
 
 READ_BYTES = 8 * MIB
 READ_THREADS = 12
+DERIVED_BYTES = MIB // 4
+"""Deriving a piece takes many times its size in working memory, on every thread."""
 
 
 class _File(NamedTuple):
@@ -41,6 +43,21 @@ def within(window: Tensor, extent: Extent, size: int) -> Tensor:
     """Where `Reader.read_around` leaves `size` bytes from the start of `extent`."""
     lead = extent.offset % ALIGNMENT
     return window[lead : lead + size]
+
+
+def derivations(info: TensorInfo, most: int) -> Iterator[tuple[int, Callable[[Tensor], Tensor]]]:
+    """A derived tensor's pieces: where each starts, and what fills a target's start with it."""
+    rows = info.shape[0]
+    row_bytes = info.size // rows
+
+    def fill(these: range, target: Tensor) -> Tensor:
+        assert info.derive
+        filled = target[: len(these) * row_bytes]
+        filled.numpy().data[:] = info.derive(these)
+        return filled
+
+    for first in range(0, rows, most // row_bytes):
+        yield first * row_bytes, partial(fill, range(first, min(first + most // row_bytes, rows)))
 
 
 class Reader:
@@ -74,9 +91,13 @@ class Reader:
         os.posix_fadvise(file.buffered, blocks.offset, blocks.size, os.POSIX_FADV_DONTNEED)
         return None
 
-    def jobs(self, info: TensorInfo, window: Tensor) -> Iterator[Callable[[], None]]:
+    def jobs(self, info: TensorInfo, window: Tensor) -> Iterator[Callable[[], object]]:
         """Independent reads that bring a whole tensor to its place `within` a window."""
         first = info.extents[0]
+        if info.derive:
+            for start, fill in derivations(info, DERIVED_BYTES):
+                yield partial(fill, within(window, first, info.size)[start:])
+            return
         if len(info.extents) == 1:
             for number, piece in enumerate(pieces(first, READ_BYTES)):
                 yield partial(self.read_around, piece, window[number * READ_BYTES :])

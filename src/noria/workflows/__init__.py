@@ -1,0 +1,1 @@
+"""Whole jobs that use a model: batches, and answers from documents."""
