@@ -9,7 +9,8 @@ import soak
 
 from noria.base.errors import NoriaError
 from noria.decoding.sampler import Sampler
-from noria.server import limits
+from noria.protocol.limits import MOST_CHOICES
+from noria.server.limits import MOST_WAITING
 
 ENDLESS = {"prompt": "ba", "max_tokens": 600, "logit_bias": {"2": -100}}
 
@@ -37,10 +38,10 @@ def test_a_disconnect_frees_its_rows_by_the_next_pass(server, gate, stream):
 
 
 def test_a_full_queue_is_a_429_and_empties_again(server, gate):
-    places = server.engine.plan.capacity.sequences + limits.MOST_WAITING
+    places = server.engine.plan.capacity.sequences + MOST_WAITING
     with ExitStack() as streams:
-        for taken in range(0, places, limits.MOST_CHOICES):
-            count = min(limits.MOST_CHOICES, places - taken)
+        for taken in range(0, places, MOST_CHOICES):
+            count = min(MOST_CHOICES, places - taken)
             streams.enter_context(server.complete(n=count, stream=True))
         with pytest.raises(openai.RateLimitError) as caught:
             server.complete()
@@ -54,7 +55,7 @@ def test_a_full_queue_is_a_429_and_empties_again(server, gate):
 
 def test_a_reader_that_stalls_blocks_nobody_and_loses_nothing(server, monkeypatch):
     # Large chunks and a small window, so that the server's writes do block.
-    monkeypatch.setattr("noria.server.shapes._spelling", lambda _, token: f"{token:4000}")
+    monkeypatch.setattr("noria.protocol.shapes._spelling", lambda _, token: f"{token:4000}")
     with soak.connect(server.port) as connection:
         connection.sock = socket.socket()
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32768)

@@ -2,7 +2,7 @@ import openai
 import pytest
 import soak
 
-from noria.server import limits
+from noria.protocol import limits
 
 HELLO = {"messages": [{"role": "user", "content": "ba"}], "max_tokens": 1}
 TOOL = {"type": "function", "function": {"name": "a"}}

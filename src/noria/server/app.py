@@ -8,15 +8,17 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from noria.server.bodies import parse, read_body
+from noria.protocol.errors import ApiError
+from noria.protocol.parsing import parse
+from noria.protocol.pieces import Choice
+from noria.protocol.requests import ChatRequest, Generation, TextRequest
+from noria.protocol.shapes import ChatShaper, Shaper, TextShaper
+from noria.server.bodies import read_body
 from noria.server.delivery import Delivery
-from noria.server.errors import ApiError
+from noria.server.errors import error_response, failure_error, routing_error
 from noria.server.guard import Guard
-from noria.server.job import Choice
 from noria.server.page import page_response
-from noria.server.requests import ChatRequest, Generation, TextRequest
 from noria.server.service import Service
-from noria.server.shapes import ChatShaper, Shaper, TextShaper
 
 Asked = TypeVar("Asked", bound=Generation)
 
@@ -37,9 +39,9 @@ def build_app(service: Service, host: str, api_key: str | None) -> FastAPI:
             asked = await service.prepare(lambda: parse(body, kind))
             job = service.start(await service.prepare(lambda: choose(asked)))
         except Exception as error:
-            refusal = error if isinstance(error, ApiError) else ApiError.of_failure(error)
+            refusal = error if isinstance(error, ApiError) else failure_error(error)
             service.metrics.requests.labels("refused" if refusal is error else "failed").inc()
-            return refusal.response()
+            return error_response(refusal)
         shapes = shaper(name, service.source.tokenizer, asked)
         return Delivery(job, shapes, asked.stream, service.metrics)
 
@@ -70,7 +72,7 @@ def build_app(service: Service, host: str, api_key: str | None) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        response = ApiError.of_routing(error).response()
+        response = error_response(routing_error(error))
         response.headers.update(error.headers or {})
         return response
 

@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from noria.server.errors import ApiError
+from noria.protocol.errors import ApiError
+from noria.protocol.shapes import Json, Shaper
+from noria.server.errors import error_response
 from noria.server.job import Job
 from noria.server.metrics import Metrics
-from noria.server.shapes import Json, Shaper
 
 KEEP_ALIVE_S = 2.0
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -46,7 +47,7 @@ class Delivery(Response):
             pieces = [piece async for piece in self._job.pieces() if piece]
         except ApiError as error:
             self._outcome = "failed"
-            return error.response()
+            return error_response(error)
         response = await asyncio.to_thread(lambda: JSONResponse(self._shaper.whole(pieces)))
         self._outcome = "answered"
         return response

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from noria.server.errors import ApiError
+from noria.protocol.errors import ApiError
+from noria.server.errors import error_response
 
 OPEN_PATHS = ("/", "/health")
 """They say nothing of the model, and a browser or a probe cannot send a key."""
@@ -21,7 +22,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope), scope["path"])
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers, path: str) -> ApiError | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")

@@ -2,44 +2,14 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
 
 from noria.api import Stream
-from noria.decoding.steering import TokenLogprob
-from noria.engine.answer import Answer
 from noria.engine.engine import Engine
-from noria.engine.results import Completion
-from noria.server.errors import ApiError
-from noria.text.reply import Delta, ReplyParser
-
-
-@dataclass
-class Choice:
-    answer: Answer
-    parser: ReplyParser | None = None
-    calls_left: int | None = None
-    """Tool calls beyond this many are left out."""
-
-    def delta(self, text: str | None) -> Delta:
-        """What more text makes certain. None ends the text."""
-        if not self.parser:
-            return Delta(text or "")
-        delta = self.parser.finish() if text is None else self.parser.push(text)
-        if self.calls_left is not None:
-            del delta.tool_calls[self.calls_left :]
-            self.calls_left -= len(delta.tool_calls)
-        return delta
-
-
-@dataclass(frozen=True)
-class Piece:
-    index: int
-    delta: Delta
-    logprobs: Sequence[TokenLogprob]
-    completion: Completion | None = None
-    """On a choice's last piece."""
+from noria.protocol.errors import ApiError
+from noria.protocol.pieces import Choice, Piece
+from noria.server.errors import failure_error
 
 
 class Job:
@@ -66,7 +36,7 @@ class Job:
         except CancelledError:
             pass
         except Exception as error:
-            self._post(ApiError.of_failure(error))
+            self._post(failure_error(error))
             self.cancel()
 
     async def pieces(self, patience_s: float | None = None) -> AsyncIterator[Piece | None]:

@@ -11,10 +11,11 @@ from noria.base.errors import NoriaError
 from noria.base.options import Sampling
 from noria.engine.engine import Engine
 from noria.engine.sources import Source
+from noria.protocol.choices import Chooser
+from noria.protocol.errors import ApiError
+from noria.protocol.pieces import Choice
 from noria.server import limits
-from noria.server.choices import Chooser
-from noria.server.errors import ApiError
-from noria.server.job import Choice, Job
+from noria.server.job import Job
 from noria.server.metrics import Metrics
 
 Result = TypeVar("Result")

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from noria.decoding.steering import TokenLogprob
 from noria.engine.results import Completion
-from noria.server.job import Piece
-from noria.server.requests import Generation
+from noria.protocol.pieces import Piece
+from noria.protocol.requests import Generation
 from noria.text.calls import ToolCall
 from noria.text.reply import Delta
 from noria.text.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from noria.decoding.steering import MAX_BIAS, MAX_PENALTY, MAX_TOP_LOGPROBS
-from noria.server import limits
+from noria.protocol import limits
 
 
 def _only(remedy: str, *harmless: object) -> AfterValidator:

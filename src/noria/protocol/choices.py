@@ -9,11 +9,11 @@ from noria.decoding.grammar import Constraint
 from noria.decoding.steering import Steering
 from noria.engine.answer import Answer
 from noria.engine.sources import Source
-from noria.server.errors import ApiError
-from noria.server.job import Choice
-from noria.server.limits import MOST_CHOICES
-from noria.server.requests import ChatRequest, Generation, TextRequest
-from noria.server.tools import forced_schema
+from noria.protocol.errors import ApiError
+from noria.protocol.limits import MOST_CHOICES
+from noria.protocol.pieces import Choice
+from noria.protocol.requests import ChatRequest, Generation, TextRequest
+from noria.protocol.tools import forced_schema
 
 _SEEDS = 2**64
 _SLICE_LETTERS = 200_000
@@ -73,7 +73,7 @@ class Chooser:
     def _too_long(self, tokens: str, param: str) -> ApiError:
         message = (
             f"This model's maximum context length is {self.context} tokens, the answer included, "
-            f"and the prompt has {tokens} tokens. Shorten the prompt, or start the server with a "
+            f"and the prompt has {tokens} tokens. Shorten the prompt, or start noria with a "
             "larger -c."
         )
         return ApiError(400, message, param=param, code="context_length_exceeded")

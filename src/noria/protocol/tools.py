@@ -1,7 +1,7 @@
 """A forced tool call, as a JSON schema that the reply must follow."""
 
-from noria.server.errors import ApiError
-from noria.server.requests import ChatRequest, Function, Schema
+from noria.protocol.errors import ApiError
+from noria.protocol.requests import ChatRequest, Function, Schema
 
 
 def forced_schema(request: ChatRequest) -> Schema | None:

@@ -1,0 +1,1 @@
+"""OpenAI's requests and replies, whether they travel by HTTP or in a file."""

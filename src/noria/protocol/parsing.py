@@ -1,0 +1,41 @@
+"""From JSON to a checked request."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+
+from noria.protocol.errors import ApiError
+from noria.protocol.limits import MOST_NESTING
+
+Shape = TypeVar("Shape", bound=BaseModel)
+
+
+def parse(body: bytes, shape: type[Shape]) -> Shape:
+    try:
+        value = from_json(body, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    return validate(value, shape)
+
+
+def validate(value: Any, shape: type[Shape]) -> Shape:
+    if not isinstance(value, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    _check_nesting(value)
+    try:
+        return shape.model_validate(value)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = ".".join(f"{step!s:.64}" for step in first["loc"])
+        reason = first["msg"].removeprefix("Value error, ")
+        raise ApiError(400, f"{param}: {reason}.", param=param) from None
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MOST_NESTING):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for children in inner for child in children if type(child) in (dict, list)]
+    if level:
+        raise ApiError(400, f"The body is nested more than {MOST_NESTING} levels deep.")
