@@ -4,12 +4,13 @@
 
 It moves and multiplies the same bytes as the real file, so it measures time and memory. Its text
 is noise, and says nothing about quality or about how often drafts hold. llama.cpp loads it too.
+Different tokens choose different experts, all about equally often: real models have favourites.
 """
 
 import argparse
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import gguf
 import numpy as np
@@ -24,6 +25,16 @@ class Shape(NamedTuple):
     kv_heads: int
     tied: bool
     vocabulary: int = 128_256
+    experts: int = 0
+    """In each layer. `hidden_width` is then that of one."""
+    used: int = 0
+    own_head_width: int | None = None
+    architecture: str = "llama"
+    """Or `qwen3moe`, which has a norm for each head."""
+
+    @property
+    def head_width(self) -> int:
+        return self.own_head_width or self.width // self.heads
 
 
 SHAPES = {
@@ -31,6 +42,8 @@ SHAPES = {
     "llama-8b": Shape(32, 4096, 14336, 32, 8, tied=False),
     "llama-70b": Shape(80, 8192, 28672, 64, 8, tied=False),
     "llama-405b": Shape(126, 16384, 53248, 128, 8, tied=False),
+    "mixtral-8x7b": Shape(32, 4096, 14336, 32, 8, False, 32_000, experts=8, used=2),
+    "qwen3-30b-a3b": Shape(48, 2048, 768, 32, 4, False, 151_936, 128, 8, 128, "qwen3moe"),
 }
 # Byte offset and value of each block's fp16 scales: weights of mean zero and deviation near 0.02.
 SCALES = {
@@ -42,11 +55,17 @@ SCALES = {
 }
 POOL_BLOCKS = 1 << 18
 CONTROL_TOKENS = 256
+FAINT_ATTENTION = 0.02
+"""Random attention averages its context. At full strength that average would soon fill the
+residual stream, and every token would choose the same experts."""
+TYPES_WITH_EIGHT_EXPERTS = {"attn_k": Type.Q8_0, "attn_v": Type.Q8_0, "attn_output": Type.Q5_K}
 
 
 def tensor_type(recipe: str, role: str, layer: int, shape: Shape) -> Type:
     if recipe != "Q4_K_M":
         return Type[recipe]
+    if shape.experts == 8 and role in TYPES_WITH_EIGHT_EXPERTS:
+        return TYPES_WITH_EIGHT_EXPERTS[role]
     eighth = shape.layers // 8
     is_sensitive = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
     if role == "output" or (role in ("attn_v", "ffn_down") and is_sensitive):
@@ -55,35 +74,53 @@ def tensor_type(recipe: str, role: str, layer: int, shape: Shape) -> Type:
 
 
 def tensor_table(shape: Shape, recipe: str) -> list[tuple[str, tuple[int, ...], Type]]:
-    width, hidden, kv_width = (
-        shape.width,
-        shape.hidden_width,
-        shape.width // shape.heads * shape.kv_heads,
-    )
+    width, hidden = shape.width, shape.hidden_width
+    queries, keys = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
     matrices = {
-        "attn_q": (width, width), "attn_k": (kv_width, width), "attn_v": (kv_width, width),
-        "attn_output": (width, width), "ffn_gate": (hidden, width), "ffn_up": (hidden, width),
+        "attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width),
+        "attn_output": (width, queries), "ffn_gate": (hidden, width), "ffn_up": (hidden, width),
         "ffn_down": (width, hidden),
     }  # fmt: skip
+    floats = {"attn_norm": (width,), "ffn_norm": (width,)}
+    if shape.architecture == "qwen3moe":
+        floats |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (shape.head_width,))
+    if shape.experts:
+        floats["ffn_gate_inp"] = (shape.experts, width)
     embedding = tensor_type(recipe, "output" if shape.tied else "token_embd", 0, shape)
     table = [("token_embd", (shape.vocabulary, width), embedding)]
     for layer in range(shape.layers):
-        table += [(f"blk.{layer}.{role}", (width,), Type.F32) for role in ("attn_norm", "ffn_norm")]
-        table += [
-            (f"blk.{layer}.{role}", size, tensor_type(recipe, role, layer, shape))
-            for role, size in matrices.items()
-        ]
+        table += [(f"blk.{layer}.{role}", size, Type.F32) for role, size in floats.items()]
+        for role, size in matrices.items():
+            kind = tensor_type(recipe, role, layer, shape)
+            if shape.experts and role.startswith("ffn"):
+                table.append((f"blk.{layer}.{role}_exps", (shape.experts, *size), kind))
+            else:
+                table.append((f"blk.{layer}.{role}", size, kind))
     table.append(("output_norm", (width,), Type.F32))
     if not shape.tied:
         table.append(("output", (shape.vocabulary, width), tensor_type(recipe, "output", 0, shape)))
     return table
 
 
-def block_pool(kind: Type, rng: np.random.Generator) -> np.ndarray:
-    pool = rng.integers(0, 256, (POOL_BLOCKS, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+def random_blocks(kind: Type, count: int, rng: np.random.Generator) -> np.ndarray:
+    blocks = rng.integers(0, 256, (count, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
     for offset, value in SCALES[kind].items():
-        pool[:, offset : offset + 2] = np.array([value], np.float16).view(np.uint8)
-    return pool
+        blocks[:, offset : offset + 2] = np.array([value], np.float16).view(np.uint8)
+    return blocks
+
+
+def float_tensor(
+    name: str, size: tuple[int, ...], shape: Shape, rng: np.random.Generator
+) -> np.ndarray:
+    if name.endswith("ffn_gate_inp"):
+        return rng.standard_normal(size, np.float32) / np.float32(shape.width**0.5)
+    is_faint = shape.experts and name.endswith("attn_norm")
+    return np.full(size, FAINT_ATTENTION if is_faint else 1, np.float32)
+
+
+def write_matrix(out: BinaryIO, size: int, pool: np.ndarray, rng: np.random.Generator) -> None:
+    while size:
+        size -= out.write(pool[rng.integers(POOL_BLOCKS // 2) :].ravel()[:size].data)
 
 
 def add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
@@ -94,9 +131,15 @@ def add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_rope_freq_base(500000.0)
-    writer.add_rope_dimension_count(shape.width // shape.heads)
+    writer.add_rope_dimension_count(shape.head_width)
+    writer.add_key_length(shape.head_width)
+    writer.add_value_length(shape.head_width)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(shape.vocabulary)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.used)
+        writer.add_expert_feed_forward_length(shape.hidden_width)
 
     ordinary = shape.vocabulary - CONTROL_TOKENS
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -115,7 +158,7 @@ def add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
 def write(path: Path, shape: Shape, recipe: str = "Q4_K_M", seed: int = 0) -> Path:
     """The file appears only once it is whole."""
     unfinished, table = path.with_suffix(".unfinished"), tensor_table(shape, recipe)
-    writer = gguf.GGUFWriter(unfinished, "llama")
+    writer = gguf.GGUFWriter(unfinished, shape.architecture)
     add_metadata(writer, shape)
     sizes = []
     for name, size, kind in table:
@@ -128,14 +171,20 @@ def write(path: Path, shape: Shape, recipe: str = "Q4_K_M", seed: int = 0) -> Pa
     writer.close()
 
     rng = np.random.default_rng(seed)
-    pools = {kind: block_pool(kind, rng) for kind in SCALES if any(kind is k for *_, k in table)}
+    kinds = {kind for *_, kind in table}
+    pools = {kind: random_blocks(kind, POOL_BLOCKS, rng) for kind in SCALES if kind in kinds}
     with unfinished.open("ab") as out:
-        for (_, size, kind), left in zip(table, sizes, strict=True):
+        for (name, size, kind), total in zip(table, sizes, strict=True):
             out.write(bytes(-out.tell() % 32))
             if kind is Type.F32:
-                left -= out.write(np.ones(size, np.float32).data)
-            while left:
-                left -= out.write(pools[kind][rng.integers(POOL_BLOCKS // 2) :].ravel()[:left].data)
+                out.write(float_tensor(name, size, shape, rng).data)
+            elif name.endswith("_exps"):
+                # Each starts with a block of its own, since two may draw one part of the pool.
+                for first in random_blocks(kind, shape.experts, rng):
+                    rest = total // shape.experts - out.write(first.data)
+                    write_matrix(out, rest, pools[kind], rng)
+            else:
+                write_matrix(out, total, pools[kind], rng)
     return unfinished.rename(path)
 
 

@@ -66,7 +66,40 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "residual_multiplier": 0.6,
         "logits_scaling": 2.0,
     },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen3moe": {
+        "model_type": "qwen3_moe",
+        "head_dim": 32,
+        "moe_intermediate_size": 32,
+        "num_experts": 12,
+        "num_experts_per_tok": 4,
+        "norm_topk_prob": True,
+    },
+    "gptoss": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 3,
+        "intermediate_size": 96,
+        "head_dim": 32,
+        "sliding_window": 12,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1.5e5,
+            "factor": 32.0,
+            "truncate": False,
+            "original_max_position_embeddings": 128,
+        },
+    },
 }
+FAMILIES["granitemoe"] = FAMILIES["granite"] | {
+    "model_type": "granitemoe",
+    "intermediate_size": 32,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+    "tie_word_embeddings": True,
+}
+WITH_EXPERTS = ("mixtral", "qwen3moe", "granitemoe", "gptoss")
 
 
 def folder(family: str = "llama3", *, seed: int = 0, dtype: str = "float32", **overrides) -> Path:
@@ -83,6 +116,34 @@ def folder(family: str = "llama3", *, seed: int = 0, dtype: str = "float32", **o
     return cache.cached_folder(f"{family}-{name}", fill)
 
 
+def mxfp4(*, dequantised: bool = False) -> Path:
+    """gpt-oss as the hub has it, with random MXFP4 experts; or as transformers decodes those."""
+
+    def fill(target: Path) -> None:
+        import torch
+        from safetensors.torch import load_file, save_file
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        shutil.copytree(folder("gptoss"), target, dirs_exist_ok=True)
+        tensors = load_file(folder("gptoss") / "model.safetensors")
+        drawn = {"dtype": torch.uint8, "generator": torch.Generator().manual_seed(0)}
+        for name in [name for name in sorted(tensors) if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), **drawn)
+            scales = torch.randint(121, 124, blocks.shape[:-1], **drawn)
+            if dequantised:
+                tensors[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            else:
+                tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        save_file(tensors, target / "model.safetensors", {"format": "pt"})
+        if not dequantised:
+            settings = json.loads((target / "config.json").read_text())
+            settings["quantization_config"] = {"quant_method": "mxfp4"}
+            (target / "config.json").write_text(json.dumps(settings))
+
+    return cache.cached_folder(f"mxfp4-{cache.key(Path(__file__).read_text(), dequantised)}", fill)
+
+
 def save(model, target: Path, seed: int = 0, dtype: str = "float32") -> None:
     """Save `model` with a tokenizer, and with weights of which every one moves the logits."""
     import torch
@@ -91,10 +152,13 @@ def save(model, target: Path, seed: int = 0, dtype: str = "float32") -> None:
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim == 1:  # norms keep their centre, which is 0 in Gemma and 1 elsewhere
-            weight.data = weight.data + 0.3 * noise
+            is_new = "sinks" in name or "router" in name  # these start from an unseeded draw
+            weight.data = noise if is_new else weight.data + 0.3 * noise
         else:
             gain = 2.0 if "embed_tokens" in name or "lm_head" in name else 1.3
             weight.data = gain * noise / weight.shape[-1] ** 0.5
+        if name.endswith("gate_up_proj_bias"):  # a gate and two ups reach gpt-oss's clamp
+            weight.data[:, [0, 3, 5]] = torch.tensor([9.0, 9.0, -9.0])
     model.to(getattr(torch, dtype)).save_pretrained(target)
     name = f"tokenizer-{cache.key(Path(__file__).read_text())}"
     shutil.copytree(cache.cached_folder(name, _train_tokenizer), target, dirs_exist_ok=True)

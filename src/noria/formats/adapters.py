@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from noria.base.errors import NoriaError
 from noria.formats.checkpoint import Checkpoint, TensorInfo
-from noria.formats.families import FAMILIES
+from noria.formats.families import family_of
 from noria.formats.folder_model import pickle_refusal
 from noria.formats.gguf_adapter import read_gguf_adapter
 from noria.formats.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_peft_adapter
@@ -80,8 +80,7 @@ def _read(path: Path, base: Checkpoint) -> StoredAdapter:
         path /= next(iter(ggufs.values()))[0]
     if path.name == "adapter_model.bin":
         raise pickle_refusal(path)
-    family = next(family for family in FAMILIES if family.name == base.config.family)
-    return read_gguf_adapter(path, family)
+    return read_gguf_adapter(path, family_of(base.config))
 
 
 def _fit(source: Path, stored: StoredAdapter, base: Checkpoint) -> Iterator[tuple[str, Update]]:

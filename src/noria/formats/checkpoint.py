@@ -67,6 +67,11 @@ class TensorInfo:
         """Where the tensor's bytes from `start` to `start + size` lie."""
         return locate(self.extents, start, size)
 
+    def item(self, index: int, name: str) -> "TensorInfo":
+        """One of the tensors that are stacked in this stored one."""
+        size = self.size // self.shape[0]
+        return TensorInfo(name, self.type, self.shape[1:], self.locate(index * size, size))
+
 
 @dataclass(frozen=True)
 class Checkpoint:

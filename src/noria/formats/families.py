@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from noria.base.errors import NoriaError
-from noria.formats.config import Activation
+from noria.formats.config import Activation, Config
 from noria.formats.fields import Fields
 
 QKV = ("attn_q", "attn_k", "attn_v")
 ATTENTION = (*QKV, "attn_output")
 FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
+ROUTER = "ffn_gate_inp"
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,18 @@ class Family:
     """Its files give scales for embedding, attention, residual and logits."""
     has_window: bool = False
     global_every: int | None = None
-    """Every n-th layer sees the whole context, and the others have a rope of their own."""
+    """Every n-th layer sees the whole context, and the others have a window."""
+    local_rope: bool = False
+    """Layers with a window have a rope of their own."""
     ropeless_every: int | None = None
     width_scaled_depth: int | None = None
     """With this many layers, attention is scaled by width / heads. No GGUF key says so."""
+    has_experts: bool = False
+    interleaved_experts: bool = False
+    """Its safetensors alternate the rows of gate and up, and hold float experts transposed."""
+    has_sinks: bool = False
+    gguf_roles: Mapping[str, str] = field(default_factory=dict)
+    """Tensors that its GGUF names differently, from our name to that one."""
 
 
 _QWEN_DEFAULTS = {
@@ -101,6 +110,7 @@ FAMILIES = (
         scales_embedding=True,
         has_window=True,
         global_every=6,
+        local_rope=True,
         width_scaled_depth=62,
     ),
     Family(
@@ -127,10 +137,70 @@ FAMILIES = (
     Family(
         "granite", "granite", "granite", {"rope_theta": 1e4}, permuted=True, has_multipliers=True
     ),
+    Family(
+        "mixtral",
+        "mixtral",
+        "llama",
+        {"rope_theta": 1e6, "num_key_value_heads": 8, "rms_norm_eps": 1e-5},
+        permuted=True,
+        has_window=True,
+        has_experts=True,
+    ),
+    Family(
+        "qwen3moe",
+        "qwen3_moe",
+        "qwen3moe",
+        {
+            "rope_theta": 1e4,
+            "num_key_value_heads": 4,
+            "use_sliding_window": False,
+            "sliding_window": 4096,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": False,
+        },
+        head_norms=True,
+        has_window=True,
+        has_experts=True,
+    ),
+    Family(
+        "granitemoe",
+        "granitemoe",
+        "granitemoe",
+        {"rope_theta": 1e4},
+        permuted=True,
+        has_multipliers=True,
+        has_experts=True,
+    ),
+    Family(
+        "gptoss",
+        "gpt_oss",
+        "gpt-oss",
+        {
+            "rope_theta": 1.5e5,
+            "head_dim": 64,
+            "num_key_value_heads": 8,
+            "sliding_window": 128,
+            "rms_norm_eps": 1e-5,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 32.0,
+                "truncate": False,
+                "original_max_position_embeddings": 4096,
+            },
+        },
+        biases=(*ATTENTION, ROUTER, *FEED_FORWARD),
+        activation="clamped_swiglu",
+        has_window=True,
+        global_every=2,
+        has_experts=True,
+        interleaved_experts=True,
+        has_sinks=True,
+        gguf_roles={"ffn_norm": "post_attention_norm"},
+    ),
 )
 
 LOCAL_ROPE_BASE = 1e4
-"""Of the windowed layers in a family with `global_every`, unless the file gives another."""
+"""Of the windowed layers in a family with `local_rope`, unless the file gives another."""
 
 
 def choose_family(fields: Fields, key: str, families: Mapping[str, Family]) -> Family:
@@ -143,12 +213,8 @@ def choose_family(fields: Fields, key: str, families: Mapping[str, Family]) -> F
     return families[name]
 
 
-def refuse_experts(fields: Fields, *keys: str) -> None:
-    if any(fields.get(key) for key in keys):
-        raise NoriaError(
-            f"{fields.source} describes a mixture-of-experts model, and those are not supported. "
-            "Use a dense model."
-        )
+def family_of(config: Config) -> Family:
+    return next(family for family in FAMILIES if family.name == config.family)
 
 
 def every(period: int | None, layers: int) -> list[bool]:

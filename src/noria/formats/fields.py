@@ -88,6 +88,12 @@ class Fields:
             if self.get(key):
                 raise self.unsupported(key)
 
+    def require(self, usual: Mapping[str, Any]) -> None:
+        """Fail if any of these settings is there with another value."""
+        for key, value in usual.items():
+            if self.get(key, value) != value:
+                raise self.unsupported(key)
+
 
 def _is_positive(value: Any) -> bool:
     return type(value) in (int, float) and _SMALLEST <= value <= _LARGEST

@@ -1,24 +1,41 @@
 """A `Config` from the `config.json` that transformers writes."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from noria.base.errors import NoriaError
 from noria.formats import limits
+from noria.formats.common_config import Keys, common_config
 from noria.formats.config import Config, Layer, Rope
-from noria.formats.families import (
-    FAMILIES,
-    LOCAL_ROPE_BASE,
-    Family,
-    choose_family,
-    every,
-    refuse_experts,
-)
+from noria.formats.families import FAMILIES, LOCAL_ROPE_BASE, Family, choose_family, every
 from noria.formats.fields import Fields
 from noria.formats.reading import read_json
 from noria.formats.rope import build_rope
 
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+_KEYS = Keys(
+    depth="num_hidden_layers",
+    width="hidden_size",
+    hidden_width="intermediate_size",
+    heads="num_attention_heads",
+    kv_heads="num_key_value_heads",
+    head_width="head_dim",
+    context="max_position_embeddings",
+    embedding_scale="embedding_multiplier",
+    residual_scale="residual_multiplier",
+    logit_divisor="logits_scaling",
+    experts="num_local_experts",
+    experts_used="num_experts_per_tok",
+    expert_width="moe_intermediate_size",
+    normalised="norm_topk_prob",
+    shared_experts=("shared_expert_intermediate_size", "shared_intermediate_size"),
+    dense_layers=("mlp_only_layers",),
+)
+_ACTIVATIONS = {
+    "silu": ("silu", "swish"),
+    "gelu_tanh": ("gelu_pytorch_tanh",),
+    "clamped_swiglu": ("silu",),
+}
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 _SHARED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
 
@@ -30,7 +47,6 @@ def read_settings(path: Path) -> tuple[Family, Fields]:
     if settings.get("model_type") == "gemma3":
         text = settings.section("text_config").values
         settings = Fields(path, {**text, "model_type": "gemma3_text"})
-    refuse_experts(settings, "num_local_experts", "num_experts", "n_routed_experts")
     family = choose_family(settings, "model_type", {each.model_type: each for each in FAMILIES})
     return family, Fields(path, {**family.defaults, **settings.values})
 
@@ -39,37 +55,22 @@ def folder_config(family: Family, settings: Fields) -> Config:
     settings.refuse(
         "final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"
     )
+    settings.require({"decoder_sparse_step": 1, "swiglu_limit": 7, "swiglu_alpha": 1.702})
     for key in ("hidden_act", "hidden_activation"):
-        if key in settings and _ACTIVATIONS.get(settings.text(key)) != family.activation:
+        if key in settings and settings.text(key) not in _ACTIVATIONS[family.activation]:
             raise settings.unsupported(key)
-    width = settings.integer("hidden_size", limits.WIDTH)
-    heads = settings.integer("num_attention_heads", width)
-    head_width = settings.integer("head_dim", limits.HEAD_WIDTH, width // heads)
-    config = Config(
-        family=family.name,
+    config = common_config(
+        family,
+        settings,
+        _KEYS._replace(experts="num_experts") if "num_experts" in settings else _KEYS,
+        partial(_layers, family, settings),
         vocabulary_size=settings.integer("vocab_size", limits.VOCABULARY),
-        width=width,
-        hidden_width=settings.integer("intermediate_size", limits.WIDTH),
-        heads=heads,
-        kv_heads=settings.integer("num_key_value_heads", heads, heads),
-        head_width=head_width,
-        trained_context=settings.integer("max_position_embeddings", limits.CONTEXT),
-        layers=_layers(family, settings, head_width),
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
-        attention_scale=settings.number("query_pre_attn_scalar", head_width) ** -0.5,
-        activation=family.activation,
-        norm_offset=family.norm_offset,
-        embedding_scale=width**0.5 if family.scales_embedding else 1.0,
     )
-    if not family.has_multipliers:
-        return config
-    return replace(
-        config,
-        attention_scale=settings.number("attention_multiplier", 1),
-        embedding_scale=settings.number("embedding_multiplier", 1),
-        residual_scale=settings.number("residual_multiplier", 1),
-        logit_scale=1 / settings.number("logits_scaling", 1),
-    )
+    scale = settings.number("query_pre_attn_scalar", config.head_width) ** -0.5
+    if family.has_multipliers:
+        scale = settings.number("attention_multiplier", 1)
+    return replace(config, attention_scale=scale, norm_offset=family.norm_offset)
 
 
 def _refuse_quantised(settings: Fields) -> None:
@@ -78,7 +79,7 @@ def _refuse_quantised(settings: Fields) -> None:
         method = settings.section("quantization_config").text("quant_method", "another engine's")
     elif settings.source.with_name("quantize_config.json").exists():
         method = "gptq"
-    if method is not None:
+    if method is not None and (method, settings.get("model_type")) != ("mxfp4", "gpt_oss"):
         label = method.upper() if method in ("exl2", "exl3", "awq", "gptq", "fp8") else method[:40]
         raise NoriaError(
             f"{settings.source.parent} holds weights in {label} quantisation, which is not "
@@ -86,8 +87,7 @@ def _refuse_quantised(settings: Fields) -> None:
         )
 
 
-def _layers(family: Family, settings: Fields, head_width: int) -> tuple[Layer, ...]:
-    depth = settings.integer("num_hidden_layers", limits.LAYERS)
+def _layers(family: Family, settings: Fields, depth: int, head_width: int) -> tuple[Layer, ...]:
     rotates = [True] * depth
     if family.ropeless_every and "no_rope_layers" in settings:
         rotates = settings.items("no_rope_layers", depth)  # despite its name, 1 means rope
@@ -120,7 +120,8 @@ def _layer_kinds(family: Family, settings: Fields, rotates: list[bool]) -> list[
         is_global = rotates
     else:
         first_local = settings.integer("max_window_layers", limits.LAYERS, 0, least=0)
-        is_global = [index < first_local for index in range(depth)]
+        # Qwen3-MoE's files have this key too, and transformers ignores it there.
+        is_global = [index < first_local and not family.has_experts for index in range(depth)]
     return [_GLOBAL if each else _LOCAL for each in is_global]
 
 
@@ -131,7 +132,7 @@ def _rope(family: Family, settings: Fields, kind: str, head_width: int) -> Rope:
     is_by_kind = _LOCAL in own or _GLOBAL in own
     if is_by_kind:
         own = own.section(kind)
-    if family.global_every and kind == _LOCAL:
+    if family.local_rope and kind == _LOCAL:
         shared["rope_theta"] = settings.get("rope_local_base_freq", LOCAL_ROPE_BASE)
         own = own if is_by_kind else replace(own, values={})
     values = {**shared, "rope_type": own.get("type"), **own.values}

@@ -1,7 +1,6 @@
 """A `Checkpoint` from a folder with `config.json` and safetensors files."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 from noria.base.errors import NoriaError
@@ -9,6 +8,7 @@ from noria.formats import limits
 from noria.formats.checkpoint import Checkpoint, TensorInfo
 from noria.formats.families import ATTENTION, FEED_FORWARD
 from noria.formats.folder_config import folder_config, read_settings
+from noria.formats.interleaved import rearranged
 from noria.formats.reading import damaged, files_in, read_json
 from noria.formats.safetensors_header import read_safetensors
 from noria.formats.shards import gguf_models
@@ -37,7 +37,7 @@ def open_folder(folder: Path) -> Checkpoint:
             name = gguf_name(info.name, family.post_norms)
             if name in stored:
                 raise damaged(folder, f"it holds {info.name!r} twice")
-            stored[name] = replace(info, name=name)
+            stored[name] = TensorInfo(name, info.type, info.shape, info.extents)
         if len(stored) > limits.TENSORS:
             raise damaged(folder, f"it holds more than {limits.TENSORS:,} tensors")
     if "output.weight" not in stored and not settings.flag("tie_word_embeddings"):
@@ -47,7 +47,8 @@ def open_folder(folder: Path) -> Checkpoint:
         + (ATTENTION if settings.flag("attention_bias") and not family.biases else ())
         + (FEED_FORWARD if settings.flag("mlp_bias") else ())
     )
-    tensors = checked_table(folder, family, config, stored, biases)
+    infos = rearranged(folder, stored, config) if family.interleaved_experts else stored.values()
+    tensors = checked_table(folder, family, config, infos, biases)
     return Checkpoint(folder.resolve().name, folder, config, FolderVocabulary(folder), tensors)
 
 

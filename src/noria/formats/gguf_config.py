@@ -3,25 +3,45 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from noria.base.errors import warn
 from noria.formats import limits
 from noria.formats.checkpoint import TensorInfo
+from noria.formats.common_config import Keys, common_config
 from noria.formats.config import Config, Layer, Rope
-from noria.formats.families import (
-    FAMILIES,
-    LOCAL_ROPE_BASE,
-    Family,
-    choose_family,
-    every,
-    refuse_experts,
-)
+from noria.formats.families import FAMILIES, LOCAL_ROPE_BASE, Family, choose_family, every
 from noria.formats.fields import Fields
 from noria.formats.gguf_header import PackedArray
 from noria.formats.reading import FLOAT_TYPES, damaged, read_vector
 from noria.formats.rope import build_rope
 
+KEYS = Keys(
+    depth="block_count",
+    width="embedding_length",
+    hidden_width="feed_forward_length",
+    heads="attention.head_count",
+    kv_heads="attention.head_count_kv",
+    head_width="attention.key_length",
+    context="context_length",
+    embedding_scale="embedding_scale",
+    residual_scale="residual_scale",
+    logit_divisor="logit_scale",
+    experts="expert_count",
+    experts_used="expert_used_count",
+    expert_width="expert_feed_forward_length",
+    normalised="expert_weights_norm",
+    shared_experts=("expert_shared_count", "expert_shared_feed_forward_length"),
+    dense_layers=("leading_dense_block_count",),
+)
+_USUAL = {
+    "attention.causal": True,
+    "rope.scaling.yarn_ext_factor": 1,
+    "expert_gating_func": 1,
+    "expert_weights_scale": 1,
+    "expert_group_count": 1,
+}
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _ROPE_KEYS = {
     "context_length": "max_position_embeddings",
@@ -35,10 +55,10 @@ _ROPE_KEYS = {
 
 
 def gguf_family(metadata: Fields) -> Family:
-    refuse_experts(_own_keys(metadata), "expert_count")
-    # Where families share an architecture, the first row speaks for them.
+    # Of the families that share an architecture, the first with or without experts is meant.
+    has_experts = bool(_own_keys(metadata).get(KEYS.experts))
     families: dict[str, Family] = {}
-    for family in FAMILIES:
+    for family in sorted(FAMILIES, key=lambda family: family.has_experts != has_experts):
         families.setdefault(family.architecture, family)
     return choose_family(metadata, "general.architecture", families)
 
@@ -48,40 +68,24 @@ def gguf_config(family: Family, metadata: Fields, tensors: Mapping[str, TensorIn
     keys.refuse(
         "final_logit_softcapping", "attn_logit_softcapping", "rope.scaling.yarn_log_multiplier"
     )
-    for switch in ("attention.causal", "rope.scaling.yarn_ext_factor"):
-        if keys.get(switch, 1) != 1:
-            raise keys.unsupported(switch)
+    keys.require(_USUAL)
     if "token_embd.weight" not in tensors:
         raise damaged(keys.source, "it has no tensor 'token_embd.weight'")
+    if family.has_multipliers:
+        keys.number(KEYS.logit_divisor)  # it has no default here
 
-    depth = keys.integer("block_count", limits.LAYERS)
-    width = keys.integer("embedding_length", limits.WIDTH)
-    heads = keys.integer("attention.head_count", width)
-    head_width = keys.integer("attention.key_length", limits.HEAD_WIDTH, width // heads)
-    query_width = width / heads if depth == family.width_scaled_depth else head_width
-    config = Config(
-        family=family.name,
+    config = common_config(
+        family,
+        keys,
+        KEYS,
+        partial(_layers, family, keys, tensors),
         vocabulary_size=tensors["token_embd.weight"].shape[0],
-        width=width,
-        hidden_width=keys.integer("feed_forward_length", limits.WIDTH),
-        heads=heads,
-        kv_heads=keys.integer("attention.head_count_kv", heads, heads),
-        head_width=head_width,
-        trained_context=keys.integer("context_length", limits.CONTEXT),
-        layers=_layers(family, keys, tensors, depth, head_width),
         norm_epsilon=keys.number("attention.layer_norm_rms_epsilon"),
-        attention_scale=keys.number("attention.scale", query_width**-0.5),
-        activation=family.activation,
-        embedding_scale=width**0.5 if family.scales_embedding else 1.0,
     )
-    if not family.has_multipliers:
-        return config
-    return replace(
-        config,
-        embedding_scale=keys.number("embedding_scale", 1),
-        residual_scale=keys.number("residual_scale", 1),
-        logit_scale=1 / keys.number("logit_scale"),
-    )
+    scale = config.attention_scale
+    if len(config.layers) == family.width_scaled_depth:
+        scale = (config.width / config.heads) ** -0.5
+    return replace(config, attention_scale=keys.number("attention.scale", scale))
 
 
 def _own_keys(metadata: Fields) -> Fields:
@@ -94,7 +98,7 @@ def _layers(
 ) -> tuple[Layer, ...]:
     rotated = keys.integer("rope.dimension_count", head_width, head_width)
     rope = local_rope = _rope(family, keys, tensors, rotated)
-    if family.global_every:
+    if family.local_rope:
         base = keys.number("rope.freq_base_swa", LOCAL_ROPE_BASE)
         local_rope = build_rope(Fields(keys.source, {"rope_theta": base}), rotated, family.permuted)
 
@@ -125,6 +129,8 @@ def _rope(family: Family, keys: Fields, tensors: Mapping[str, TensorInfo], rotat
     settings: dict[str, Any] = {
         new: keys.get(old) for old, new in _ROPE_KEYS.items() if old in keys
     }
+    if "rope.scaling.yarn_truncate" not in keys:  # Most files are older than this key.
+        settings["truncate"] = family.defaults.get("rope_parameters", {}).get("truncate")
     # Only the oldest Llama files leave the base out.
     usual_base = family.defaults["rope_theta"] if family.name == "llama" else None
     settings["rope_theta"] = keys.number("rope.freq_base", usual_base)

@@ -1,5 +1,6 @@
 """A `Checkpoint` from a GGUF file, or from any one of its shards or pieces."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from noria.base.errors import NoriaError
@@ -12,6 +13,7 @@ from noria.formats.gguf_header import GgufHeader, PackedArray, read_gguf
 from noria.formats.reading import damaged, whole_file
 from noria.formats.shards import is_piece, siblings, whole_name
 from noria.formats.table import checked_table
+from noria.formats.tensor_names import with_roles
 from noria.formats.vocabulary import GgufVocabulary
 
 
@@ -22,8 +24,13 @@ def open_gguf(path: Path) -> Checkpoint:
         raise NoriaError(f"{first} is an adapter. Give its base model, and this file as --lora.")
     family = gguf_family(metadata)
     config = gguf_config(family, metadata, header.tensors)
-    stored = {name: info for name, info in header.tensors.items() if name not in ROPE_TENSORS}
-    biases = {role for role in ATTENTION + FEED_FORWARD if f"blk.0.{role}.bias" in stored}
+    ours = {theirs: role for role, theirs in family.gguf_roles.items()}
+    stored = [
+        replace(info, name=with_roles(name, ours))
+        for name, info in header.tensors.items()
+        if name not in ROPE_TENSORS
+    ]
+    biases = {role for role in ATTENTION + FEED_FORWARD if f"blk.0.{role}.bias" in header.tensors}
     tensors = checked_table(first, family, config, stored, biases.union(family.biases))
     name = whole_name(first.name).removesuffix(".gguf")
     return Checkpoint(name, first, config, _vocabulary(metadata), tensors)

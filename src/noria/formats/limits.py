@@ -13,7 +13,7 @@ JSON_BYTES = 4 * MIB
 JSON_BRACKETS = 131_072
 """Opening ones: an empty list takes 30 times its spelling in memory."""
 NAME_BYTES = 256
-TENSORS = 32_768
+TENSORS = 65_536
 DIMENSIONS = 8
 FILES = 1024
 """Shards or pieces of one model."""
@@ -23,6 +23,11 @@ WIDTH = 1 << 20
 HEAD_WIDTH = 256
 VOCABULARY = 1 << 21
 CONTEXT = (1 << 31) - 1
+EXPERTS = 1024
+"""In one layer."""
+EXPERTS_USED = 32
+ALL_EXPERTS = 32_768
+"""In all layers together."""
 ADAPTER_RANK = 4096
 PATTERN_SECONDS = 5
 """For matching all of an adapter's rank and alpha patterns."""

@@ -77,9 +77,17 @@ def read_bytes(extents: Iterable[Extent]) -> bytes:
     return b"".join(pieces)
 
 
+def read_rows(info: TensorInfo, rows: range) -> bytes:
+    """The bytes of consecutive rows of any tensor, stored or derived."""
+    if info.derive:
+        return info.derive(rows)
+    row_bytes = info.size // info.shape[0]
+    return read_bytes(info.locate(rows.start * row_bytes, len(rows) * row_bytes))
+
+
 def read_vector(info: TensorInfo) -> NDArray[np.float32]:
     """An F32, F16 or BF16 tensor as a writable fp32 array of its shape."""
-    data = read_bytes(info.extents)
+    data = info.derive(range(info.shape[0])) if info.derive else read_bytes(info.extents)
     if info.type.name == "BF16":
         values = (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     else:

@@ -18,7 +18,7 @@ from noria.formats.reading import (
     refuse_impostor,
     whole_file,
 )
-from noria.formats.tensor_types import TYPES
+from noria.formats.tensor_types import BYTES, TYPES
 
 # Older quantised folders do not say so in their config.
 _PACKINGS = {
@@ -71,13 +71,14 @@ def _tensor(name: str, entry: dict[str, Any], extent: Extent) -> TensorInfo:
     dtype, shape = entry.get("dtype"), entry.get("shape")
     if not isinstance(dtype, str) or not isinstance(shape, list):
         raise damaged(extent.path, f"the tensor {name!r} has no type or no shape")
-    if dtype not in FLOAT_TYPES:
+    is_mxfp4 = dtype == "U8" and name.endswith(("_proj_blocks", "_proj_scales"))
+    if dtype not in FLOAT_TYPES and not is_mxfp4:
         packing = next((label for part, label in _PACKINGS.items() if re.search(part, name)), "")
         raise NoriaError(
             f"{extent.path} stores {name!r} as {dtype[:20]!r}{packing}, and safetensors are "
             "supported in F32, F16 and BF16. Fetch a GGUF of this model, such as Q4_K_M."
         )
-    kind = TYPES[dtype]
+    kind = BYTES if is_mxfp4 else TYPES[dtype]
     is_shape = len(shape) <= limits.DIMENSIONS and _are_sizes(shape)
     if not is_shape or kind.bytes_for(math.prod(shape)) != extent.size:
         raise damaged(extent.path, f"the shape of {name!r} does not match its bytes")

@@ -1,6 +1,7 @@
 """From the names that transformers gives to GGUF's."""
 
 import re
+from collections.abc import Mapping
 
 _ENDS = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 _IN_LAYER = {
@@ -17,13 +18,32 @@ _IN_LAYER = {
     "mlp.up_proj": "ffn_up",
     "mlp.gate_up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "self_attn.sinks": "attn_sinks",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.router": "ffn_gate_inp",
+    "mlp.router.layer": "ffn_gate_inp",
+    "mlp.input_linear": "ffn_gate_up_exps",
+    "mlp.output_linear": "ffn_down_exps",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
+}
+_IN_EXPERT = {
+    "w1": "ffn_gate",
+    "w2": "ffn_down",
+    "w3": "ffn_up",
+    "gate_proj": "ffn_gate",
+    "down_proj": "ffn_down",
+    "up_proj": "ffn_up",
 }
 _WITH_POST_NORMS = _IN_LAYER | {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
-_NAME = re.compile(r"(?:(?:language_)?model\.){0,2}(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
+_NAME = re.compile(
+    r"(?:(?:language_)?model\.){0,2}(?:layers\.(\d+)\.)?(.+?)(?:[._](weight|bias|blocks|scales))?"
+)
+_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+)")
 _UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.rotary_emb\.inv_freq")
 
 
@@ -31,10 +51,18 @@ def gguf_name(name: str, post_norms: bool = False) -> str:
     """The name that llama.cpp's converter would give. An unknown name stays as it is."""
     if match := _NAME.fullmatch(name):
         layer, module, part = match.groups()
+        module, part = module.replace("block_sparse_moe.", "mlp."), part or "weight"
+        if layer and (expert := _EXPERT.fullmatch(module)) and expert[2] in _IN_EXPERT:
+            return f"blk.{layer}.{_IN_EXPERT[expert[2]]}.{expert[1]}.{part}"
         roles = _ENDS if layer is None else _WITH_POST_NORMS if post_norms else _IN_LAYER
         if module in roles:
             return f"{'' if layer is None else f'blk.{layer}.'}{roles[module]}.{part}"
     return name
+
+
+def with_roles(name: str, roles: Mapping[str, str]) -> str:
+    """A GGUF name, with its role replaced if it is among `roles`."""
+    return ".".join(roles.get(part, part) for part in name.split(".")) if roles else name
 
 
 def is_unused(name: str) -> bool:

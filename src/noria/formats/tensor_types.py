@@ -42,3 +42,5 @@ TYPES = {
         TensorType("MXFP4", 39, 32, 17),
     )
 }
+BYTES = TensorType("U8", 24, 1, 1)
+"""The two halves of an MXFP4 tensor in safetensors. No `Checkpoint` holds this type."""
