@@ -18,7 +18,10 @@ def perplexity(
     options: LoadOptions,
     against: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Also compare with this model: no adapters, f16 cache."),
+        typer.Option(
+            metavar="MODEL",
+            help="Also compare with this model: no adapters or lossy modes, f16 cache.",
+        ),
     ] = None,
     chunks: Annotated[int | None, typer.Option(min=1, help="Score only this many windows.")] = None,
     as_json: Json = False,
@@ -36,7 +39,7 @@ def perplexity(
     tokenizer = sources[0].tokenizer
     tokens = sources[0].checked(tokenizer.encode(words))
     windows = cut_windows(tokens, options.ctx_size or 0, tokenizer.encode(""))[:chunks]
-    plans = plan_scoring(sources, options, windows)
+    plans = plan_scoring(sources, options, windows, bars)
     for plan in plans:
         note(summary(plan))
     scores, difference = score(plans, windows, bars)

@@ -23,6 +23,8 @@ from torch import Tensor
 
 from noria.base.errors import NoriaError, warn
 from noria.base.units import GIB
+from noria.engine.altered import alterations
+from noria.engine.stamps import stamp, weight_stamps
 from noria.kernels.interface import PAGE_TOKENS
 from noria.model.cache import common_prefix, pages_for
 from noria.planning.plan import Plan
@@ -38,14 +40,9 @@ class DamagedError(Exception):
 
 def cache_key(plan: Plan) -> bytes:
     """All that a key or value depends on, besides the tokens. The back ends round differently."""
-
-    def stamp(path: Path) -> tuple[str, int, int]:
-        return str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns
-
     config, context = plan.checkpoint.config, plan.capacity.context
-    files = {extent.path for info in plan.checkpoint.tensors.values() for extent in info.extents}
     facts = (
-        sorted(map(stamp, files)),
+        weight_stamps(plan.checkpoint),
         [
             (layer.window, layer.rope and layer.rope.frequencies_for(context))
             for layer in config.layers
@@ -55,6 +52,7 @@ def cache_key(plan: Plan) -> bytes:
             for name, updates in plan.adapters.updates.items()
         ),
         (plan.placement.home.value, *plan.capacity.cache_types, PAGE_TOKENS),
+        *alterations(plan.checkpoint),
     )
     return hashlib.sha256(repr(facts).encode()).digest()
 

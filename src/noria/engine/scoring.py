@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from noria.base.errors import NoriaError
 from noria.base.options import LoadOptions
-from noria.base.progress import Progress
+from noria.base.progress import Progress, silent
 from noria.engine.drafts import incompatibility
 from noria.engine.perplexity import Difference, Score, predictions
 from noria.engine.setup import Planner
@@ -20,11 +20,14 @@ PASS_CHUNKS = 8
 
 
 def plan_scoring(
-    sources: Sequence[Source], options: LoadOptions, windows: Sequence[Sequence[int]]
+    sources: Sequence[Source],
+    options: LoadOptions,
+    windows: Sequence[Sequence[int]],
+    progress: Progress = silent,
 ) -> list[Plan]:
     """Two models run side by side, each in half of the budget.
 
-    The second is the yardstick, so it has no adapters and an f16 cache.
+    The second is the yardstick, so it has no adapters, no lossy mode and an f16 cache.
     """
     for other in sources[1:]:
         if reason := incompatibility(sources[0], other):
@@ -43,12 +46,13 @@ def plan_scoring(
         together = max(min(len(windows), enough, budget.room // 4 // window_bytes), 1)
         planner = planner.demanding(sequences=together, contexts=together)
         try:
-            plans.append(planner.with_draft(None))
+            plans.append(planner.plan(progress))
         except BudgetError as error:
             if len(sources) == 1:
                 raise
             raise BudgetError(f"{error} With --against, give twice that.") from error
         options = replace(options, lora=(), cache_type_k="f16", cache_type_v="f16")
+        options = replace(options, skip_threshold=None, requant=None)
     return plans
 
 

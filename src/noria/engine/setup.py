@@ -9,6 +9,7 @@ from noria.base.options import LoadOptions
 from noria.base.progress import Progress, silent
 from noria.base.units import format_size
 from noria.engine.drafts import Partner, incompatibility, local_candidates, usual_partner
+from noria.engine.lossy import Lossy
 from noria.engine.sources import Source
 from noria.kernels.devices import Device, choose_device
 from noria.kernels.pages import CacheTypes
@@ -16,7 +17,7 @@ from noria.planning.adapters import open_adapters
 from noria.planning.costs import forecast
 from noria.planning.memory import budget_for
 from noria.planning.placement import Tier
-from noria.planning.plan import Budget, BudgetError, Demand, Plan, make_plan
+from noria.planning.plan import Budget, BudgetError, Demand, Plan
 from noria.planning.rates import Rates, typical_rates
 from noria.planning.storage import slow_place
 
@@ -31,6 +32,7 @@ class Planner:
     device: Device
     budget: Budget
     demand: Demand
+    lossy: Lossy
 
     @classmethod
     def on(cls, source: Source, options: LoadOptions, device: Device, budget: Budget) -> "Planner":
@@ -46,7 +48,7 @@ class Planner:
             reader=options.reader,
             cpu_experts=not options.no_cpu_experts,
         )
-        return cls(source, options, device, budget, demand)
+        return cls(source, options, device, budget, demand, Lossy(source, options, device))
 
     @classmethod
     def here(cls, source: Source, options: LoadOptions) -> "Planner":
@@ -57,9 +59,9 @@ class Planner:
     def demanding(self, **changes: int) -> "Planner":
         return replace(self, demand=replace(self.demand, **changes))  # type: ignore[arg-type]
 
-    def with_draft(self, draft: Source | None) -> Plan:
+    def with_draft(self, draft: Source | None, progress: Progress = silent) -> Plan:
         checkpoint = draft.checkpoint if draft else None
-        return make_plan(self.source.checkpoint, self.device, self.budget, self.demand, checkpoint)
+        return self.lossy.plan(self.budget, self.demand, checkpoint, progress)
 
     def candidates(self, rates: Rates) -> Iterator[Plan]:
         """A plan for each compatible draft on this machine that fits, fastest first."""
@@ -81,26 +83,28 @@ class Planner:
         """`may_fetch` is asked before any download that the options did not name."""
         choice = self.options.draft
         if choice in ("none", "ngram"):
-            plan = self.with_draft(None)
+            plan = self.with_draft(None, progress)
         elif choice == "auto":
             plan = self._with_best_draft(rates or typical_rates(self.device), progress, may_fetch)
         else:
-            plan = self._with_named_draft(Source(choice, self.options.tokenizer_rule, progress))
+            draft = Source(choice, self.options.tokenizer_rule, progress)
+            plan = self._with_named_draft(draft, progress)
+        self.lossy.announce(plan)
         reason = slow_place(self.source.file)
         if reason and (plan.streamed_bytes(Tier.DISK) or plan.layout.bytes_per_pass > 2e9):
             warn(reason)
         return plan
 
-    def _with_named_draft(self, draft: Source) -> Plan:
+    def _with_named_draft(self, draft: Source, progress: Progress) -> Plan:
         if reason := incompatibility(self.source, draft):
             names = f"{draft.checkpoint.name} cannot draft for {self.source.checkpoint.name}"
             raise NoriaError(f"{names}. {reason} Choose a draft of the same family.")
-        return self.with_draft(draft)
+        return self.with_draft(draft, progress)
 
     def _with_best_draft(
         self, rates: Rates, progress: Progress, may_fetch: Callable[[Partner], bool]
     ) -> Plan:
-        plain = self.with_draft(None)
+        plain = self.with_draft(None, progress)
         if best := next(self.candidates(rates), None):
             gain = forecast(best, rates).tokens_per_s / forecast(plain, rates).tokens_per_s
             return best if gain >= LEAST_GAIN or self.options.draft_nodes else plain
@@ -108,7 +112,7 @@ class Planner:
         if not partner or not self._would_help(partner, plain):
             return plain
         if may_fetch(partner):
-            return self._with_named_draft(Source(partner.name, progress=progress))
+            return self._with_named_draft(Source(partner.name, progress=progress), progress)
         warn(
             f"drafting from n-grams only. --draft {partner.name} "
             f"({format_size(partner.size)}, fetched once) would be faster."

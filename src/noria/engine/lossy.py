@@ -1,0 +1,68 @@
+"""The modes that trade quality for bytes. Each turns a checkpoint into another before it is
+planned, so nothing that loads or runs a model knows of them."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from noria.base.errors import NoriaError, warn
+from noria.base.options import LoadOptions
+from noria.base.progress import Progress
+from noria.engine.skipping import Skipping
+from noria.engine.sources import Source
+from noria.formats.checkpoint import Checkpoint
+from noria.kernels.devices import Device
+from noria.planning.plan import Budget, BudgetError, Demand, Plan, make_plan
+
+if TYPE_CHECKING:
+    from noria.engine.requant import Requant
+
+
+class Lossy:
+    """`make_plan` for one source, with whichever modes the options ask for: usually none."""
+
+    def __init__(self, source: Source, options: LoadOptions, device: Device) -> None:
+        self._source, self._device, self._threshold = source, device, options.skip_threshold
+        self._skipping: Skipping | None = None
+        self._requant: Requant | None = None
+        checkpoint = source.checkpoint
+        if self._threshold is not None and len(checkpoint.config.layers) < 3:
+            raise NoriaError(
+                f"--skip-threshold keeps the first and the last layer, and {checkpoint.name} has "
+                "no other. Leave it out."
+            )
+        if options.requant is not None:
+            from noria.engine import requant
+
+            self._requant = requant.Requant(options.requant, checkpoint, device.threads)
+
+    def plan(
+        self, budget: Budget, demand: Demand, draft: Checkpoint | None, progress: Progress
+    ) -> Plan:
+        if self._threshold is not None and not self._skipping:
+            from noria.engine.calibration import similarities
+
+            # Any other fault in the demand should show before the model is read, not after.
+            with suppress(BudgetError):
+                make_plan(self._source.checkpoint, self._device, budget, demand, draft)
+            measured = similarities(self._source, self._device, budget, progress)
+            self._skipping = Skipping(self._source.checkpoint, self._threshold, measured)
+        if self._skipping:
+            demand = replace(demand, adapters=self._skipping.adapters(demand.adapters))
+
+        def make(checkpoint: Checkpoint, budget: Budget) -> Plan:
+            return make_plan(checkpoint, self._device, budget, demand, draft)
+
+        if self._requant:
+            return self._requant.plan(self._remaining, budget, make)
+        return make(self._remaining, budget)
+
+    def announce(self, plan: Plan) -> None:
+        if self._skipping:
+            warn(self._skipping.report())
+        if self._requant:
+            warn(self._requant.report(self._remaining, plan.checkpoint))
+
+    @property
+    def _remaining(self) -> Checkpoint:
+        return self._skipping.checkpoint if self._skipping else self._source.checkpoint
