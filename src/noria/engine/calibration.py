@@ -110,7 +110,7 @@ def _measure(plan: Plan, tokens: Sequence[int], progress: Progress) -> list[floa
 
 def _mean_cosine(before: torch.Tensor, after: torch.Tensor) -> float:
     dots = torch.einsum("rw,rw->r", before, after)
-    return (dots / (before.norm(dim=1) * after.norm(dim=1)).clamp(min=1e-30)).mean().item()
+    return float((dots / (before.norm(dim=1) * after.norm(dim=1)).clamp(min=1e-30)).mean())
 
 
 def _read(path: Path, count: int) -> Sequence[float]:

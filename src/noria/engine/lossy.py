@@ -34,7 +34,7 @@ class Lossy:
         if options.requant is not None:
             from noria.engine import requant
 
-            self._requant = requant.Requant(options.requant, checkpoint, device.threads)
+            self._requant = requant.Requant(options.requant, checkpoint)
 
     def plan(
         self, budget: Budget, demand: Demand, draft: Checkpoint | None, progress: Progress

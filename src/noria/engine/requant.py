@@ -6,6 +6,7 @@ on disk, since every pass would have to convert it again.
 
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,15 +25,14 @@ from noria.quantizing.encoders import ENCODERS
 from noria.quantizing.layout import Target
 from noria.quantizing.recipes import Recipe, matrix_type
 from noria.quantizing.slabs import slabs
-from noria.streaming.reader import READ_THREADS
 
-SLAB_WEIGHTS = MIB // 8
-WORKER_BYTES = 16 * MIB
-"""What converting a slab takes while it lasts."""
+SLAB_WEIGHTS = MIB // 4
+WORKING_BYTES = 48 * MIB
+"""The RAM that converting a slab takes."""
 
 
 class Requant:
-    def __init__(self, type_name: str, checkpoint: Checkpoint, threads: int) -> None:
+    def __init__(self, type_name: str, checkpoint: Checkpoint) -> None:
         self._type_name = str(type_name).upper()
         if self._type_name not in ENCODERS:
             raise NoriaError(
@@ -43,9 +43,7 @@ class Requant:
                 f"--requant does not work with {checkpoint.name}, whose experts are read from its "
                 "files as they are needed. Use a smaller file of it."
             )
-        workers = min(threads, READ_THREADS)
-        self._working_bytes = workers * WORKER_BYTES
-        self._turns = threading.Semaphore(workers)
+        self._converting = threading.Lock()
 
     def plan(
         self, stored: Checkpoint, budget: Budget, make: Callable[[Checkpoint, Budget], Plan]
@@ -58,7 +56,7 @@ class Requant:
         # Too little room to convert anything is no reason to refuse; `report` tells of it.
         with suppress(BudgetError):
             while smaller:
-                plan = make(_with(stored, smaller), self._reduced(budget, set_aside))
+                plan = make(_with(stored, smaller), _reduced(budget, set_aside))
                 tiers = plan.placement.tiers
                 loaded = {name: each for name, each in smaller.items() if tiers[name] != Tier.DISK}
                 if len(loaded) == len(smaller):
@@ -93,12 +91,6 @@ class Requant:
             )
         return " ".join(sentences)
 
-    def _reduced(self, budget: Budget, set_aside: int) -> Budget:
-        ram = budget.ram - self._working_bytes
-        if budget.vram is None:
-            return replace(budget, ram=ram - set_aside)
-        return replace(budget, vram=budget.vram - set_aside, ram=ram)
-
     def _smaller(self, stored: Checkpoint) -> dict[str, TensorInfo]:
         """Each matrix that would shrink, in its new type."""
         uniform = Recipe(0, *[self._type_name] * 3)
@@ -116,8 +108,17 @@ class Requant:
         extents = stored.locate(rows.start * row_bytes, len(rows) * row_bytes)
         source = replace(stored, shape=shape, extents=extents)
         target = Target(stored.name, kind, shape, (source,), head_order=(0,), offset=0.0)
-        with self._turns:
-            return b"".join(slabs(target, torch.device("cpu"), SLAB_WEIGHTS))
+        # torch shares each step among the cores. On the reading threads themselves, malloc would
+        # keep a slab's working memory for every one of them.
+        with self._converting, ThreadPoolExecutor(1, "noria-requant") as pool:
+            return pool.submit(b"".join, slabs(target, torch.device("cpu"), SLAB_WEIGHTS)).result()
+
+
+def _reduced(budget: Budget, set_aside: int) -> Budget:
+    ram = budget.ram - WORKING_BYTES
+    if budget.vram is None:
+        return replace(budget, ram=ram - set_aside)
+    return replace(budget, vram=budget.vram - set_aside, ram=ram)
 
 
 def _with(stored: Checkpoint, smaller: Mapping[str, TensorInfo]) -> Checkpoint:
