@@ -1,6 +1,7 @@
 """`noria run` and `noria tokenize`."""
 
 import sys
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -16,6 +17,7 @@ from noria.engine.results import Completion
 
 if TYPE_CHECKING:
     from noria.engine.drafts import Partner
+    from noria.engine.sources import Source
 
 ANSWER_ROOM = 1024
 """What a default context leaves after a long prompt, unless -n says."""
@@ -35,7 +37,23 @@ def run(
     bars, prompt = Bars(), text.read()
     source = Source(model, options.tokenizer_rule, bars)
     tokens = source.encode(prompt, how)
+    completion = respond(source, tokens, sampling, options, bars, may_fetch, is_shown=not as_json)
+    if as_json:
+        print_json(asdict(completion))
+    note(statistics(completion))
 
+
+def respond(
+    source: "Source",
+    tokens: list[int],
+    sampling: Sampling,
+    options: LoadOptions,
+    bars: Bars,
+    may_fetch: Callable[["Partner"], bool],
+    *,
+    is_shown: bool,
+) -> Completion:
+    """Load the model with a context that fits the prompt, and answer it."""
     from noria.cli.plan_view import summary
     from noria.engine.answer import Answer
     from noria.engine.engine import Engine
@@ -54,15 +72,13 @@ def run(
     ):
         try:
             for piece in stream:
-                if not as_json:
+                if is_shown:
                     print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
         finally:
-            if not as_json:
+            if is_shown:
                 print(flush=True)
     assert stream.completion
-    if as_json:
-        print_json(asdict(stream.completion))
-    note(_statistics(stream.completion))
+    return stream.completion
 
 
 def tokenize(
@@ -93,7 +109,7 @@ def may_fetch(partner: "Partner") -> bool:
     return typer.confirm(question, default=True, err=True)
 
 
-def _statistics(completion: Completion) -> str:
+def statistics(completion: Completion) -> str:
     stats, prompt = completion.stats, len(completion.prompt_ids)
     cached = f", {stats.cached_tokens:,} of them cached," if stats.cached_tokens else ""
     lines = [f"prompt: {prompt:,} tokens{cached} in {stats.prefill_s:.2f} s"]

@@ -1,0 +1,1 @@
+"""Answers from a folder of documents. `retrieval.py` is the way in."""

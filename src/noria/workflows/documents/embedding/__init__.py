@@ -1,0 +1,1 @@
+"""A small sentence-transformers model, run on the CPU."""

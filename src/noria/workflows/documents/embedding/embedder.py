@@ -1,0 +1,85 @@
+"""From text to vectors whose dot product says how near two meanings are."""
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from noria.base.progress import Progress, silent
+from noria.formats.reading import damaged, explained
+from noria.kernels.devices import default_threads
+from noria.workflows.documents.embedding import files
+from noria.workflows.documents.embedding.encoder import Encoder
+
+
+class Embedder:
+    def __init__(self, model: str, threads: int | None = None, progress: Progress = silent) -> None:
+        with explained(model):
+            folder = files.find_folder(model, progress)
+            self._settings = files.read_settings(folder)
+            self.identity = _identity(folder, self._settings)
+            """Vectors can be compared only where this is the same."""
+        self._path = folder / files.WEIGHTS
+        self._tokenizer = _open_tokenizer(folder / files.TOKENIZER)
+        self._frame = self._tokenizer.encode("").ids
+        if len(self._frame) != 2:
+            raise damaged(folder / files.TOKENIZER, "it adds no first and last token")
+        self._encoder = Encoder(self._path, self._settings, self._tokenizer.get_vocab_size())
+        self._usual_threads = torch.get_num_threads()
+        torch.set_num_threads(threads or default_threads())
+
+    def question(self, text: str) -> NDArray[np.float32]:
+        return self._embed([self._settings.question_prefix + text]).reshape(-1)
+
+    def passages(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        return self._embed([self._settings.passage_prefix + text for text in texts])
+
+    def close(self) -> None:
+        """Give the memory to the system, where the language model's plan will count it as free."""
+        torch.set_num_threads(self._usual_threads)
+        del self._encoder, self._tokenizer
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what is freed
+            trim(0)
+
+    def _embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """A text that is too long for the model is the mean of its parts."""
+        parts = [self._parts(text) for text in texts]
+        vectors = self._encoder([part for each in parts for part in each])
+        if not vectors.isfinite().all():
+            raise damaged(self._path, "it gives values that are not numbers")
+        means = [each.mean(0) for each in vectors.split([len(each) for each in parts])]
+        return torch.nn.functional.normalize(torch.stack(means)).numpy()
+
+    def _parts(self, text: str) -> list[list[int]]:
+        text = text.lower() if self._settings.lowers_case else text
+        tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
+        # A Unigram vocabulary has `</s>` as a piece too, but only we may end a text.
+        tokens = [token for token in tokens if token not in self._frame]
+        count = max(-(-len(tokens) // (self._settings.most_tokens - 2)), 1)
+        first, last = self._frame
+        return [[first, *part.tolist(), last] for part in np.array_split(tokens, count)]
+
+
+def _open_tokenizer(path: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises no narrower kind.
+        raise damaged(path, f"{error!s:.200}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True  # that is, as ordinary text
+    return tokenizer
+
+
+def _identity(folder: Path, settings: files.Settings) -> bytes:
+    """By content, so that moving the model or fetching it again costs no indexing."""
+    digest = hashlib.sha256(repr(list(vars(settings).values())).encode())
+    for name in (files.TOKENIZER, files.WEIGHTS):
+        with (folder / name).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.digest()[:16]
