@@ -20,8 +20,12 @@ _SLICE_LETTERS = 200_000
 
 
 class Chooser:
-    def __init__(self, source: Source, defaults: Sampling, context: int) -> None:
+    def __init__(
+        self, source: Source, defaults: Sampling, context: int, *, special: bool = False
+    ) -> None:
+        """With `special`, control tokens' spellings in a raw prompt are read as tokens."""
         self._source, self._defaults, self.context = source, defaults, context
+        self._raw = Prompting(raw=True, special=special)
 
     def for_chat(self, request: ChatRequest) -> list[Choice]:
         if request.top_logprobs and not request.logprobs:
@@ -55,7 +59,7 @@ class Chooser:
     def _tokens(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
             self._refuse_if_vast(prompt, "prompt")
-            return self._source.encode(prompt, Prompting(raw=True))
+            return self._source.encode(prompt, self._raw)
         size = self._source.checkpoint.config.vocabulary_size
         if not prompt or min(prompt) < 0 or max(prompt) >= size:
             message = f"A prompt of token ids needs at least one, each from 0 to {size - 1}."

@@ -22,7 +22,8 @@ def parse(body: bytes, shape: type[Shape]) -> Shape:
 def validate(value: Any, shape: type[Shape]) -> Shape:
     if not isinstance(value, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    _check_nesting(value)
+    if is_too_deep(value):
+        raise ApiError(400, f"The body is nested more than {MOST_NESTING} levels deep.")
     try:
         return shape.model_validate(value)
     except ValidationError as error:
@@ -32,10 +33,11 @@ def validate(value: Any, shape: type[Shape]) -> Shape:
         raise ApiError(400, f"{param}: {reason}.", param=param) from None
 
 
-def _check_nesting(value: Any) -> None:
+def is_too_deep(value: dict[str, Any] | list[Any]) -> bool:
     level = [value]
     for _ in range(MOST_NESTING):
         inner = (each.values() if isinstance(each, dict) else each for each in level)
         level = [child for children in inner for child in children if type(child) in (dict, list)]
-    if level:
-        raise ApiError(400, f"The body is nested more than {MOST_NESTING} levels deep.")
+        if not level:
+            return False
+    return True

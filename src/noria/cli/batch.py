@@ -1,0 +1,139 @@
+"""`noria batch`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.live import Live
+from rich.text import Text
+
+from noria.base.errors import NoriaError, warn
+from noria.base.options import LoadOptions, Options, Prompting, Sampling, option
+from noria.cli.arguments import Json
+from noria.cli.console import Bars, note, plain_console, print_json
+from noria.cli.run import may_fetch
+from noria.workflows.batch.pace import Pace
+
+if TYPE_CHECKING:
+    from noria.engine.engine import Engine
+    from noria.engine.sources import Source
+    from noria.workflows.batch.job import Job
+
+GPU_PARALLEL, CPU_PARALLEL = 256, 16
+TERMINAL_EVERY_S, LOG_EVERY_S = 0.2, 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching(Options):
+    output: Path | None = option(
+        None, Path, "The file of answers. A job that it holds is resumed.", "-o",
+        metavar="OUT.jsonl",
+    )  # fmt: skip
+    parallel: int | None = option(
+        None, int,
+        f"The most answers that share a pass. Default: {GPU_PARALLEL}; {CPU_PARALLEL} on a CPU.",
+        within=(1, 256),
+    )  # fmt: skip
+
+
+def batch(
+    model: str,
+    batching: Batching,
+    how: Prompting,
+    defaults: Sampling,
+    options: LoadOptions,
+    path: Annotated[
+        Path | None, typer.Argument(metavar="IN.jsonl", help="The requests, one on each line.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Answer a file of requests, resumably. The sampling options are each request's defaults."""
+    if path is None or batching.output is None:
+        raise NoriaError("name both files: noria batch MODEL IN.jsonl -o OUT.jsonl")
+
+    from noria.engine.sources import Source
+    from noria.workflows.batch.job import Job
+
+    bars = Bars()
+    with closing(Job(path, batching.output, how)) as job:
+        source = Source(model, options.tokenizer_rule, bars)
+        job.prepare(source, options, defaults, bars)
+        if job.summary.resumed:
+            note(f"{job.summary.resumed:,} of {job.summary.requests:,} requests were done before")
+        if not job.is_done:
+            from noria.workflows.batch.local import LocalAnswerer
+
+            engine = _load(source, options, batching.parallel, job.context, bars)
+            with (
+                closing(LocalAnswerer(source, engine, defaults, how.special)) as answerer,
+                _pace_display() as show,
+            ):
+                job.run(answerer, show)
+    _report(job, batching.output, as_json)
+
+
+def _load(
+    source: "Source", options: LoadOptions, parallel: int | None, context: int | None, bars: Bars
+) -> "Engine":
+    """A default context depends on the budget, so a resumed job asks for the one that it had."""
+    from noria.cli.plan_view import summary
+    from noria.engine.engine import Engine
+    from noria.engine.setup import Planner
+    from noria.planning.plan import BudgetError
+
+    planner = Planner.here(source, options)
+    usual = CPU_PARALLEL if planner.device.name == "cpu" else GPU_PARALLEL
+    planner = planner.demanding(sequences=parallel or usual)
+    try:
+        plan = (planner.demanding(context=context) if context else planner).plan(bars, may_fetch)
+    except BudgetError:
+        if not context:
+            raise
+        plan = planner.plan(bars, may_fetch)
+        warn(
+            f"the job began with a context of {context:,} tokens, and the memory now holds only "
+            f"{plan.capacity.context:,}. Longer prompts will fail, and longer answers end there."
+        )
+    note(summary(plan))
+    return Engine(plan, options.draft_nodes, bars)
+
+
+@contextmanager
+def _pace_display() -> Iterator[Callable[[Pace], None]]:
+    """One line that changes on a terminal, and a new line now and then in a log."""
+    is_terminal, due_s = sys.stderr.isatty(), 0.0
+    live = Live(console=plain_console(stderr=True), transient=True, auto_refresh=False)
+
+    def show(pace: Pace) -> None:
+        nonlocal due_s
+        if pace.seconds < due_s:
+            return
+        due_s = pace.seconds + (TERMINAL_EVERY_S if is_terminal else LOG_EVERY_S)
+        live.update(Text(str(pace)), refresh=True) if is_terminal else note(str(pace))
+
+    try:
+        with live if is_terminal else nullcontext():
+            yield show
+    except KeyboardInterrupt:
+        note("stopped. The same command goes on from here.")
+        raise
+
+
+def _report(job: "Job", output: Path, as_json: bool) -> None:
+    summary = job.summary
+    if as_json:
+        print_json({"output": str(output)} | asdict(summary))
+    note(f"{output}: {summary.answered:,} answered, {summary.failed:,} failed", "")
+    if summary.completion_tokens:
+        note(
+            f"this run: {summary.prompt_tokens:,} tokens read and {summary.completion_tokens:,} "
+            f"written in {summary.seconds:,.1f} s, {summary.tokens_per_s:,.1f} tokens/s"
+        )
+    if first := job.first_error:
+        if not summary.answered:
+            raise NoriaError(f"every request failed, the first on {first}")
+        note(f"The first failure is on {first}", "yellow")

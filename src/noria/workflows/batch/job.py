@@ -1,0 +1,139 @@
+"""One run of a job: hand out what the output lacks, and write down what comes back."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from noria.base.errors import warn
+from noria.base.options import LoadOptions, Prompting, Sampling
+from noria.base.progress import Progress
+from noria.engine.sources import Source
+from noria.workflows.batch.entries import Label
+from noria.workflows.batch.identity import Identity
+from noria.workflows.batch.input import Input, Survey
+from noria.workflows.batch.output import Output
+from noria.workflows.batch.pace import Pace
+from noria.workflows.batch.records import record_of
+from noria.workflows.batch.state import State
+from noria.workflows.batch.tasks import Answerer, Outcome, Refusal, Reply
+
+
+@dataclass(kw_only=True)
+class Summary:
+    requests: int = 0
+    answered: int = 0
+    failed: int = 0
+    resumed: int = 0
+    """Records that earlier runs wrote. The fields below are of this run alone."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0.0
+    """Without loading."""
+    tokens_per_s: float = 0.0
+
+
+class Job:
+    """Open it, `prepare` it, and `run` it unless it is done. Each step is slower than the last."""
+
+    def __init__(self, requests: Path, output: Path, how: Prompting) -> None:
+        self.summary, self._how = Summary(), how
+        self._labels: dict[int, Label] = {}
+        """Of the requests that are being answered, by line."""
+        with ExitStack() as files:
+            self._input = files.enter_context(closing(Input(requests, how)))
+            self._output = files.enter_context(closing(Output(output, self._input.status)))
+            self._files = files.pop_all()
+
+    def close(self) -> None:
+        self._files.close()
+
+    def prepare(
+        self, source: Source, options: LoadOptions, defaults: Sampling, progress: Progress
+    ) -> None:
+        """Find every fault that can be found without loading the model."""
+        digest, output = self._input.digest(), self._output
+        self._identity = Identity.of(digest, source.checkpoint, options, defaults, self._how)
+        self._max_tokens = defaults.max_tokens
+        output.check(self._identity)
+        survey = self._input.survey(progress)
+        output.recover(survey.last_line)
+        self.summary.requests = survey.requests
+        self.summary.resumed = self._tally()
+        if not self.is_done:
+            _check_usable(source, survey)
+
+    @property
+    def is_done(self) -> bool:
+        return self.summary.answered + self.summary.failed == self.summary.requests
+
+    @property
+    def context(self) -> int | None:
+        """The context that the job began with, if it has begun."""
+        return self._output.state.context if self._output.state else None
+
+    @property
+    def first_error(self) -> str | None:
+        record = self._output.first_error
+        return f"line {record['line']}: {record['error']['message']}" if record else None
+
+    def run(self, answerer: Answerer, show: Callable[[Pace], None]) -> None:
+        start, summary, output = time.perf_counter(), self.summary, self._output
+        state = output.state or output.begin(State.new(self._identity, answerer.context))
+
+        def write(outcomes: Iterable[Outcome]) -> None:
+            self._write(state.job, outcomes)
+            summary.seconds = time.perf_counter() - start
+            summary.tokens_per_s = summary.completion_tokens / summary.seconds
+            show(self._pace(answerer))
+
+        with closing(self._input.entries()) as entries:
+            for entry in (each for each in entries if not output.has(each.work.line)):
+                self._labels[entry.work.line] = entry.label
+                if isinstance(entry.work, Refusal):
+                    write([entry.work])
+                    continue
+                answerer.submit(entry.work)
+                while not answerer.has_room:
+                    write(answerer.collect())
+        while self._labels:
+            write(answerer.collect())
+        output.sync()
+
+    def _write(self, job: str, outcomes: Iterable[Outcome]) -> None:
+        records = []
+        for outcome in outcomes:
+            records.append(record_of(job, self._labels.pop(outcome.line), outcome))
+            if isinstance(outcome, Reply):
+                self.summary.prompt_tokens += outcome.body["usage"]["prompt_tokens"]
+                self.summary.completion_tokens += outcome.body["usage"]["completion_tokens"]
+        self._output.append(records)
+        self._tally()
+
+    def _tally(self) -> int:
+        self.summary.answered, self.summary.failed = self._output.answered, self._output.failed
+        return self.summary.answered + self.summary.failed
+
+    def _pace(self, answerer: Answerer) -> Pace:
+        summary = self.summary
+        return Pace(
+            requests=summary.requests,
+            resumed=summary.resumed,
+            written=summary.answered + summary.failed,
+            generated_tokens=answerer.generated_tokens,
+            max_tokens=self._max_tokens,
+            seconds=summary.seconds,
+        )
+
+
+def _check_usable(source: Source, survey: Survey) -> None:
+    """A fault of the model's text would otherwise become every request's error."""
+    source.tokenizer.encode("a")
+    if survey.is_all_chat:
+        _ = source.template
+    if first := survey.first_refusal:
+        warn(
+            f"{survey.refused:,} of the {survey.requests:,} requests cannot be read, and will get "
+            f"error records. Line {first.line}: {first.message}"
+        )
