@@ -81,12 +81,13 @@ def tensor_table(shape: Shape, recipe: str) -> list[tuple[str, tuple[int, ...], 
         "attn_output": (width, queries), "ffn_gate": (hidden, width), "ffn_up": (hidden, width),
         "ffn_down": (width, hidden),
     }  # fmt: skip
-    floats = {"attn_norm": (width,), "ffn_norm": (width,)}
+    floats: dict[str, tuple[int, ...]] = {"attn_norm": (width,), "ffn_norm": (width,)}
     if shape.architecture == "qwen3moe":
         floats |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (shape.head_width,))
     if shape.experts:
         floats["ffn_gate_inp"] = (shape.experts, width)
     embedding = tensor_type(recipe, "output" if shape.tied else "token_embd", 0, shape)
+    table: list[tuple[str, tuple[int, ...], Type]]
     table = [("token_embd", (shape.vocabulary, width), embedding)]
     for layer in range(shape.layers):
         table += [(f"blk.{layer}.{role}", size, Type.F32) for role, size in floats.items()]

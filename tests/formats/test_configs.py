@@ -19,6 +19,7 @@ SIZES = {
     "pad_token_id": None,
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
 
@@ -47,6 +48,11 @@ CASES = {
     "smollm3": ("smollm3", {}),
     "smollm3 with window": ("smollm3", {"use_sliding_window": True, "sliding_window": 64}),
     "granite": ("granite", {}),
+    "mixtral": ("mixtral", EXPERTS),
+    "qwen3moe": ("qwen3_moe", EXPERTS | {"use_sliding_window": True, "max_window_layers": 28}),
+    "granitemoe": ("granitemoe", EXPERTS),
+    "gptoss": ("gpt_oss", EXPERTS),
+    "gptoss with its own rope": ("gpt_oss", EXPERTS | {"rope_scaling": YARN}),
 }
 
 

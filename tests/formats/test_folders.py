@@ -82,7 +82,7 @@ def test_a_multimodal_gemma_gives_its_text_model(edited, prefix):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "architecture 'gpt2'"),
-        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture-of-experts"),
+        ({"num_local_experts": 8}, "num_local_experts to 8"),
         ({"quantization_config": {"quant_method": "exl2", "bits": 4.5}}, "EXL2.*GGUF.*Q4_K_M"),
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ.*GGUF.*Q4_K_M"),
         ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ.*GGUF.*Q4_K_M"),

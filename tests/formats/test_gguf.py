@@ -122,8 +122,11 @@ ONES = np.ones(32, "f4")
     ("changes", "message"),
     [
         ({"architecture": "mamba"}, "architecture 'mamba'.*llama, qwen2"),
-        ({"architecture": "qwen3moe", "keys": {"expert_count": 8}}, "mixture-of-experts"),
-        ({"keys": {"expert_count": 8}}, "mixture-of-experts"),
+        ({"architecture": "qwen3", "keys": {"expert_count": 8}}, "expert_count to 8"),
+        ({"keys": {"expert_count": 8}}, "expert_used_count.*missing"),
+        ({"keys": {"expert_count": 8, "expert_shared_count": 1}}, "shared experts"),
+        ({"keys": {"expert_count": 8, "leading_dense_block_count": 1}}, "dense layers"),
+        ({"keys": {"expert_count": 8, "expert_gating_func": 2}}, "expert_gating_func to 2"),
         ({"architecture": "qwen2"}, "no tensor 'blk.0.attn_q.bias'"),
         ({"architecture": "qwen3"}, "no tensor 'blk.0.attn_q_norm.weight'"),
         ({"architecture": "phi3", "keys": {"rope.freq_base": None}}, "freq_base.*missing"),

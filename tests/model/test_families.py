@@ -37,6 +37,7 @@ BOTH_FORMATS = {family: (family, {}) for family in tiny.FAMILIES} | {
 # llama.cpp's converter does not record these settings, or not unambiguously.
 SAFETENSORS_ONLY = {
     "yarn-magnitude": ("qwen3", rope("yarn", **YARN, attention_factor=1.3)),
+    "qwen3moe-unnormalised": ("qwen3moe", {"norm_topk_prob": False}),
     "mistral-window": ("mistral", {"sliding_window": 12}),
     "qwen2-window": (
         "qwen2",
@@ -55,6 +56,7 @@ def folder(case):
 @pytest.fixture(scope="module")
 def as_gguf():
     folders = [*map(folder, BOTH_FORMATS), *(tiny_adapter.folder(folder(case)) for case in ADAPTED)]
+    folders.append(tiny.mxfp4())
     return dict(zip(folders, llama_cpp.convert_all(folders, "f32"), strict=True))
 
 
@@ -79,8 +81,12 @@ def expected(base, *adapters):
         return model(TOKENS[None]).logits[0]
 
 
+def errors(logits, reference):
+    return (logits - reference).square().mean(dim=1).sqrt() / reference.std(dim=1)
+
+
 def error(logits, reference):
-    return ((logits - reference).square().mean(dim=1).sqrt() / reference.std(dim=1)).max().item()
+    return errors(logits, reference).max().item()
 
 
 def ours(path, **options):
@@ -95,6 +101,20 @@ def test_logits_match_transformers(case, in_format):
 @pytest.mark.parametrize("case", SAFETENSORS_ONLY)
 def test_settings_that_only_a_folder_has_match_transformers(case):
     assert error(ours(folder(case)), expected(folder(case))) < TOLERANCE
+
+
+def test_mxfp4_experts_match_transformers(in_format):
+    reference = expected(tiny.mxfp4(dequantised=True))
+    # Activations are rounded to 8 bits for quantised matrices, which may choose another expert.
+    assert errors(ours(in_format(tiny.mxfp4())), reference).median() < 3 * TOLERANCE
+
+
+def test_an_adapter_on_a_model_with_experts_matches_peft(in_format):
+    base = folder("mixtral")
+    adapter = tiny_adapter.folder(base, target_modules=["q_proj", "v_proj"])
+    reference = expected(base, (adapter, 1.0))
+    assert error(expected(base), reference) > 10 * TOLERANCE
+    assert error(ours(in_format(base), lora=[str(adapter)]), reference) < TOLERANCE
 
 
 def test_the_text_model_of_a_multimodal_gemma_matches_transformers(tmp_path):
@@ -116,6 +136,9 @@ def test_the_text_model_of_a_multimodal_gemma_matches_transformers(tmp_path):
         ("phi3-long", CASES["phi3-short"][1]),
         ("phi3", {"sliding_window": 21}),
         ("gemma3", {"sliding_window": 13}),
+        ("qwen3moe", {"norm_topk_prob": False}),
+        ("gptoss", {"sliding_window": 13}),
+        ("gptoss", {"swiglu_limit": 100.0}),
         ("smollm3", {"no_rope_layer_interval": 100}),
     ],
 )

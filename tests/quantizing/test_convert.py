@@ -82,7 +82,7 @@ def test_the_same_model_as_llama_cpps_converter_writes(name, converted, tmp_path
     ours, theirs = tensors(out), tensors(converted[name])
     assert ours.keys() == theirs.keys()
     for key, (_, weights) in ours.items():
-        tolerance = 0.01 if weights.ndim == 2 else 1e-6
+        tolerance = 0.01 if weights.ndim >= 2 else 1e-6
         assert np.linalg.norm(weights - theirs[key][1]) <= tolerance * np.linalg.norm(weights), key
 
     keys, their_keys = (gguf.GGUFReader(path).fields for path in (out, converted[name]))
@@ -109,7 +109,9 @@ def test_llama_cpp_computes_the_same_from_it(name, converted, tmp_path):
     tokens, ours = predictions(quantized(model(name), tmp_path), tmp_path)
     their_tokens, theirs = predictions(converted[name], tmp_path)
     assert tokens == their_tokens
-    assert (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean() < 0.005
+    # Where two experts nearly tie, rounding may choose the other, and move that row far.
+    typical = np.median if name in tiny.WITH_EXPERTS else np.mean
+    assert typical((np.exp(theirs) * (theirs - ours)).sum(axis=1)) < 0.005
 
 
 def predictions(path, folder, context=256):
@@ -130,7 +132,8 @@ def predictions(path, folder, context=256):
     ("recipe", "family", "settings"),
     [(recipe, "llama3", WIDE) for recipe in RECIPES]
     + [("Q4_K_M", "phi3", WIDE | {"tie_word_embeddings": True})]
-    + [("Q4_K_M", "llama3", WIDE | DEEP)],
+    + [("Q4_K_M", "llama3", WIDE | DEEP)]
+    + [("Q4_K_M", "mixtral", WIDE | {"num_hidden_layers": 2, "intermediate_size": 32})],
 )
 def test_types_and_errors_beside_llama_quantize(recipe, family, settings, tmp_path):
     llama_cpp.program("llama-quantize")

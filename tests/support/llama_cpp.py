@@ -21,6 +21,10 @@ VERSION = "0.3.38"
 _RUN_SCRIPTS = """
 import json, runpy, sys
 sys.path.insert(0, ".")
+# For these it takes only byte-level tokenizers that it knows, and the tiny models' is not one.
+from conversion import gpt_oss, qwen
+for kind in (gpt_oss.GptOssModel, qwen.Qwen3MoeModel):
+    kind.set_vocab = kind._set_vocab_sentencepiece
 for sys.argv in json.loads(sys.argv[1]):
     runpy.run_path(sys.argv[0], run_name="__main__")
 """

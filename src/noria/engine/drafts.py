@@ -32,6 +32,7 @@ _PARTNERS = (
     Partner("qwen3", 151_936, "Qwen/Qwen3-0.6B-GGUF:Q8_0", 0.64e9),
     Partner("gemma3", 262_144, "ggml-org/gemma-3-1b-it-GGUF:Q4_K_M", 0.81e9),
 )
+_DENSE_KIN = {"qwen3moe": "qwen3"}
 
 
 def _largest_draft(target: Checkpoint) -> float:
@@ -40,9 +41,10 @@ def _largest_draft(target: Checkpoint) -> float:
 
 def usual_partner(target: Checkpoint) -> Partner | None:
     config = target.config
+    family = _DENSE_KIN.get(config.family, config.family)
     for partner in _PARTNERS:
         is_kin = abs(partner.vocabulary_size - config.vocabulary_size) <= MOST_PADDING
-        if is_kin and partner.family == config.family and partner.size <= _largest_draft(target):
+        if is_kin and partner.family == family and partner.size <= _largest_draft(target):
             return partner
     return None
 
@@ -60,6 +62,8 @@ def local_candidates(target: Source) -> Iterator[Source]:
             draft = Source(name, target.tokenizer_rule, download=False)
         except NoriaError:
             continue
+        if draft.checkpoint.config.experts:
+            continue
         padding = draft.checkpoint.config.vocabulary_size - checkpoint.config.vocabulary_size
         is_small = Layout.of(draft.checkpoint).bytes_per_pass <= _largest_draft(checkpoint)
         if abs(padding) <= MOST_PADDING and is_small:
@@ -67,6 +71,8 @@ def local_candidates(target: Source) -> Iterator[Source]:
 
 
 def incompatibility(target: Source, draft: Source) -> str | None:
+    if draft.checkpoint.config.experts:
+        return "It is a mixture of experts, and a draft must be a dense model."
     try:
         return mismatch(target.tokenizer, draft.tokenizer)
     except NoriaError as error:

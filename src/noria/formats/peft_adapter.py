@@ -16,6 +16,7 @@ from noria.formats.stored_adapter import (
     StoredAdapter,
     StoredUpdate,
     another_base,
+    changes_experts,
     pair_up,
     unsupported_change,
 )
@@ -39,6 +40,8 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 def read_peft_adapter(folder: Path, base: Config) -> StoredAdapter:
     settings = Fields(folder / ADAPTER_CONFIG, read_json(folder / ADAPTER_CONFIG))
+    if base.experts and settings.get("target_parameters"):
+        raise changes_experts(settings.source, "target_parameters")
     _refuse_extras(settings)
     if not (folder / ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
         raise pickle_refusal(folder)

@@ -1,5 +1,6 @@
 """A LoRA adapter as its files hold it, before it is fitted to a base model."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,8 @@ from noria.base.errors import NoriaError
 from noria.formats import limits
 from noria.formats.checkpoint import TensorInfo
 from noria.formats.reading import damaged
+
+_OF_EXPERTS = re.compile(r"_exps\.|\.(ffn_gate_inp|experts|block_sparse_moe|mlp\.(gate|router))\.")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ def pair_up(
     source: Path, tensors: Mapping[str, TensorInfo], a_suffix: str, b_suffix: str
 ) -> dict[str, tuple[TensorInfo, TensorInfo]]:
     """Both factors, under the name that they share. Any other tensor is refused."""
+    if name := next(filter(_OF_EXPERTS.search, tensors), None):
+        raise changes_experts(source, name)
     pairs = {}
     for name in tensors:
         if not name.endswith((a_suffix, b_suffix)):
@@ -51,6 +56,14 @@ def unsupported_change(source: Path, what: str) -> NoriaError:
     return NoriaError(
         f"{source} has {what!r}, and only plain LoRA on the layers' and the output's matrices is "
         "supported. Merge the adapter into its base with peft, and run the merged model."
+    )
+
+
+def changes_experts(source: Path, what: str) -> NoriaError:
+    return NoriaError(
+        f"{source} updates experts or their router ({what!r}), and in such a model only attention "
+        "and the output can be adapted. Merge the adapter into its base with peft, and run the "
+        "merged model."
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any
 
@@ -117,6 +117,8 @@ def _check_same_model(checkpoint: Checkpoint, written: Config) -> None:
 
 
 def _numbers(config: Config, name: str) -> list[Any]:
+    if name == "experts":
+        return list(astuple(config.experts)) if config.experts else []
     if name != "layers":
         return [getattr(config, name)]
     numbers: list[float] = []

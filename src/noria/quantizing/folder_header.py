@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from noria.formats import limits
 from noria.formats.checkpoint import Checkpoint
 from noria.formats.config import Config, Rope
 from noria.formats.families import LOCAL_ROPE_BASE, Family, every
 from noria.formats.fields import Fields
 from noria.formats.folder_config import read_settings
 from noria.formats.folder_model import CONFIG
+from noria.formats.gguf_config import KEYS
 from noria.formats.rope import build_rope
 from noria.quantizing.header import Header
 from noria.quantizing.vocabulary import vocabulary_keys
@@ -20,7 +22,7 @@ def folder_header(checkpoint: Checkpoint) -> Header:
     family, settings = read_settings(checkpoint.path / CONFIG)
     config = checkpoint.config
     rope = _rope_header(config, settings)
-    own = _shape_keys(family, config) | _layer_keys(family, config, settings) | rope.keys
+    own = _shape_keys(family, config, settings) | _layer_keys(family, config, settings) | rope.keys
     keys = {
         "general.architecture": family.architecture,
         "general.type": "model",
@@ -35,25 +37,29 @@ def _name(checkpoint: Checkpoint) -> str:
     return checkpoint.name.encode(errors="replace").decode()
 
 
-def _shape_keys(family: Family, config: Config) -> dict[str, Any]:
+def _shape_keys(family: Family, config: Config, settings: Fields) -> dict[str, Any]:
     keys = {
         "vocab_size": config.vocabulary_size,
-        "context_length": config.trained_context,
-        "block_count": len(config.layers),
-        "embedding_length": config.width,
-        "feed_forward_length": config.hidden_width,
-        "attention.head_count": config.heads,
-        "attention.head_count_kv": config.kv_heads,
-        "attention.key_length": config.head_width,
+        KEYS.context: config.trained_context,
+        KEYS.depth: len(config.layers),
+        KEYS.width: config.width,
+        KEYS.hidden_width: settings.integer("intermediate_size", limits.WIDTH, config.hidden_width),
+        KEYS.heads: config.heads,
+        KEYS.kv_heads: config.kv_heads,
+        KEYS.head_width: config.head_width,
         "attention.value_length": config.head_width,
         "attention.layer_norm_rms_epsilon": config.norm_epsilon,
     }
     if config.attention_scale != config.head_width**-0.5:
         keys["attention.scale"] = config.attention_scale
     if family.has_multipliers:
-        keys["embedding_scale"] = config.embedding_scale
-        keys["residual_scale"] = config.residual_scale
-        keys["logit_scale"] = 1 / config.logit_scale
+        keys[KEYS.embedding_scale] = config.embedding_scale
+        keys[KEYS.residual_scale] = config.residual_scale
+        keys[KEYS.logit_divisor] = 1 / config.logit_scale
+    if config.experts:  # Whether they are normalised is left out: llama.cpp would ignore it.
+        keys[KEYS.experts] = config.experts.count
+        keys[KEYS.experts_used] = config.experts.used
+        keys[KEYS.expert_width] = config.hidden_width
     return keys
 
 
@@ -67,7 +73,7 @@ def _layer_keys(family: Family, config: Config, settings: Fields) -> dict[str, A
             keys["attention.sliding_window_pattern"] = [bool(x.window) for x in config.layers]
     if [not layer.rope for layer in config.layers] != every(family.ropeless_every, depth):
         keys["attention.rope_pattern"] = [bool(layer.rope) for layer in config.layers]
-    if family.global_every:
+    if family.local_rope:
         base = settings.number("rope_local_base_freq", LOCAL_ROPE_BASE)
         local = _scaling(settings).section("sliding_attention")
         keys["rope.freq_base_swa"] = local.number("rope_theta", base)

@@ -1,14 +1,17 @@
 """The tensors of the new file, and where the rows of each come from."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from noria.formats.checkpoint import Checkpoint, TensorInfo
-from noria.formats.families import FAMILIES, QKV
+from noria.formats.families import QKV, ROUTER, family_of
+from noria.formats.tensor_names import with_roles
 from noria.formats.tensor_types import TYPES, TensorType
 from noria.quantizing.recipes import Recipe, matrix_type
 
 _PHI3_FUSED = {"ffn_gate": "ffn_up"} | dict.fromkeys(QKV, "attn_qkv")
+_EXPERT_NUMBER = re.compile(r"\.\d+(?=\.weight$)")
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,11 @@ class Target:
 
 def targets(checkpoint: Checkpoint, recipe: Recipe) -> list[Target]:
     config = checkpoint.config
-    family = next(family for family in FAMILIES if family.name == config.family)
-    fused = _PHI3_FUSED if family.architecture == "phi3" else {}
+    family = family_of(config)
+    roles = _PHI3_FUSED if family.architecture == "phi3" else family.gguf_roles
     sources: dict[str, list[TensorInfo]] = {}
     for info in checkpoint.tensors.values():
-        name = ".".join(fused.get(part, part) for part in info.name.split("."))
+        name = _EXPERT_NUMBER.sub("_exps", with_roles(info.name, roles))
         sources.setdefault(name, []).append(info)
 
     rope = next((layer.rope for layer in config.layers if layer.rope), None)
@@ -45,10 +48,18 @@ def targets(checkpoint: Checkpoint, recipe: Recipe) -> list[Target]:
 
     def target(name: str, parts: list[TensorInfo]) -> Target:
         role, inputs = name.split(".")[-2], parts[0].shape[1:]
+        is_stack = name.endswith("_exps.weight")
+        if not inputs or name.endswith(".bias") or role == ROUTER:
+            kind = TYPES["F32"]
+        elif is_stack and all(part.type.name == "MXFP4" for part in parts):
+            kind = parts[0].type  # gpt-oss was trained so: any other type is larger and no better
+        else:
+            kind = matrix_type(recipe, name.replace("_exps", ""), inputs[0], config, tied)
+        rows = [part.shape[0] for part in parts]
         return Target(
             name,
-            matrix_type(recipe, name, inputs[0], config, tied) if inputs else TYPES["F32"],
-            (sum(part.shape[0] for part in parts), *inputs),
+            kind,
+            (len(parts), rows[0], *inputs) if is_stack else (sum(rows), *inputs),
             tuple(parts),
             head_order if pairs and role in ("attn_q", "attn_k") else (0,),
             config.norm_offset if role.endswith("norm") else 0.0,

@@ -41,7 +41,13 @@ def find_recipe(name: str) -> Recipe:
 def matrix_type(recipe: Recipe, name: str, inputs: int, config: Config, tied: bool) -> TensorType:
     """`tied` says that the embedding is also the output matrix."""
     kind = recipe.usual
+    # Beside eight large experts, attention's bits cost little.
+    has_eight = config.experts is not None and config.experts.count == 8
     match name.split("."):
+        case ["blk", _, "attn_k" | "attn_v", _] if has_eight:
+            kind = "Q8_0"
+        case ["blk", _, "attn_output", _] if has_eight and kind == "Q4_K":
+            kind = "Q5_K"
         case [role, _] if role == "output" or tied:
             kind = recipe.output
         case ["blk", layer, "attn_v" | "attn_qkv" | "ffn_down" as role, _]:

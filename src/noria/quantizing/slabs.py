@@ -23,12 +23,11 @@ def slabs(target: Target, device: torch.device, slab_weights: int) -> Iterator[b
         row_bytes, row_weights = source.size // rows, source.shape[-1] if source.shape[1:] else 1
         slab_rows = max(slab_weights // row_weights, 1)
         step = max(slab_rows // head, 1) * head
-        for first in range(0, rows, step):
-            stored = read_bytes(source.locate(first * row_bytes, step * row_bytes))
+        for stored in _pieces(source, step * row_bytes):
             heads = np.frombuffer(stored, np.uint8).reshape(-1, head, row_bytes)
             data = heads.take(target.head_order, axis=1).reshape(-1, row_bytes)
             weights = _weights(source, data, device)
-            if target.type.name not in ENCODERS:
+            if target.type.name == "F32":
                 yield (weights + target.offset).cpu().numpy().tobytes()
             elif target.type == source.type:
                 yield data.tobytes()  # rounding them again could only lose
@@ -36,6 +35,13 @@ def slabs(target: Target, device: torch.device, slab_weights: int) -> Iterator[b
                 # A whole head had to be read at once, and may be many slabs.
                 for slab in weights.split(slab_rows):
                     yield ENCODERS[target.type.name](slab).cpu().numpy().tobytes()
+
+
+def _pieces(source: TensorInfo, size: int) -> Iterator[bytes]:
+    # To derive a few rows may take reading all of them. It is only one expert's matrix.
+    whole = source.derive(range(source.shape[0])) if source.derive else None
+    for start in range(0, source.size, size):
+        yield whole[start : start + size] if whole else read_bytes(source.locate(start, size))
 
 
 def _weights(source: TensorInfo, data: np.ndarray, device: torch.device) -> Tensor:
