@@ -11,7 +11,17 @@ from numpy.typing import NDArray
 
 from noria.base.errors import NoriaError
 from noria.base.units import format_size
-from noria.text.markers import THINK, THINK_END, Reasoning, reasoning_after
+from noria.text.markers import (
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    MESSAGE,
+    START,
+    THINK,
+    THINK_END,
+    Reasoning,
+    reasoning_after,
+)
 from noria.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_BYTES = 250_000
@@ -62,11 +72,15 @@ class Constraint:
         tokenizer = self._vocabulary.tokenizer
         # SentencePiece starts a text with a space that is no part of it.
         space = "" if tokenizer.lexicon.space_prefix == "never" else '" "?'
-        lead = {
-            Reasoning.NONE: space,
-            Reasoning.POSSIBLE: f'{space} ("{THINK}" thought gap)?',
-            Reasoning.OPEN: "thought gap",
-        }[reasoning_after(tokenizer, prompt)]
+        match reasoning_after(tokenizer, prompt):
+            case Reasoning.NONE:
+                lead = space
+            case Reasoning.POSSIBLE:
+                lead = f'{space} ("{THINK}" thought gap)?'
+            case Reasoning.OPEN:
+                lead = "thought gap"
+            case Reasoning.CHANNELS:
+                lead = _channel_lead(tokenizer)
         state = self._compile(lead) if lead else self._bare.deep_copy()
         return Matcher(state, self._vocabulary.size)
 
@@ -106,6 +120,15 @@ class Matcher:
             raise NoriaError(
                 f"the JSON schema could not be followed: {_cause(self._state)}. Simplify it."
             )
+
+
+def _channel_lead(tokenizer: Tokenizer) -> str:
+    """A message of analysis, perhaps, and then the header of the final one."""
+    start, channel, constrain, message, end = (
+        f"<[{tokenizer.controls[marker]}]>" for marker in (START, CHANNEL, CONSTRAIN, MESSAGE, END)
+    )
+    analysis = f'"analysis" {message} /(?s:.+)/? {end} {start} "assistant" {channel}'
+    return f'{channel} ({analysis})? "final" (" "? {constrain} "json")? {message}'
 
 
 def _serialised(schema: object) -> str:

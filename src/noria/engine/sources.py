@@ -11,6 +11,7 @@ from noria.base.errors import NoriaError
 from noria.base.options import Prompting
 from noria.base.progress import Progress, silent
 from noria.formats.sources import open_checkpoint
+from noria.text.channel_history import channel_messages, channel_tools
 from noria.text.chat import ChatTemplate
 from noria.text.conversation import Json, template_messages, template_tools, tool_names
 from noria.text.markers import Reasoning, reasoning_after
@@ -62,6 +63,8 @@ class Source:
     ) -> list[int]:
         """The prompt for messages and tools in OpenAI's shapes."""
         shaped = template_messages(messages), template_tools(tools)
+        if self.tokenizer.channel_markers:
+            shaped = channel_messages(shaped[0]), channel_tools(shaped[1])
         return self.checked(self.template.encode(*shaped, template_options))
 
     def reply_parser(

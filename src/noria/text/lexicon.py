@@ -7,6 +7,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from noria.text.markers import CHANNEL_MARKERS, CHANNEL_TURN_ENDS, END
+
 SPACE = "▁"
 """How SentencePiece spells a space."""
 
@@ -71,7 +73,14 @@ class Lexicon:
     def end_tokens(self) -> frozenset[int]:
         """Files often declare only one of the tokens that end a turn, so spellings count too."""
         controls = self.tokens_of(Kind.CONTROL)
-        return self.declared_ends | {controls[end] for end in _TURN_ENDS & controls.keys()}
+        ends = self.declared_ends | {controls[end] for end in _TURN_ENDS & controls.keys()}
+        if has_channels(controls):
+            return ends - {controls[END]} | {controls[end] for end in CHANNEL_TURN_ENDS}
+        return ends
+
+
+def has_channels(controls: Mapping[str, int]) -> bool:
+    return controls.keys() >= {*CHANNEL_MARKERS, *CHANNEL_TURN_ENDS}
 
 
 def with_controls(spellings: Sequence[str], kinds: Sequence[Kind]) -> list[Kind]:

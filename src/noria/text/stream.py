@@ -4,6 +4,8 @@ import codecs
 from collections.abc import Sequence
 
 from noria.base.errors import NoriaError
+from noria.text.channels import ChannelReader
+from noria.text.markers import Reasoning, reasoning_after
 from noria.text.tokenizer import Tokenizer
 
 _LONGEST_CHARACTER_BYTES = 4
@@ -26,17 +28,32 @@ class TextStream:
         # SentencePiece starts a new text with a space that is no part of it.
         starts_text = not tail or not tail[-1]
         self._drops_space = starts_text and tokenizer.lexicon.space_prefix != "never"
+        in_chat = tokenizer.channel_markers and (
+            reasoning_after(tokenizer, prompt) is Reasoning.CHANNELS
+        )
+        self._channels = ChannelReader() if in_chat else None
 
     def push(self, token: int) -> str:
         """The text that this token makes certain. Nothing comes from a stop string onwards."""
         piece = self._tokenizer.piece(token)
         if piece and self._drops_space:
             piece, self._drops_space = piece.removeprefix(b" "), False
-        return self._release(self._decoder.decode(piece), final=False)
+        marker = self._tokenizer.channel_markers.get(token, "")
+        text = self._decoder.decode(piece, final=bool(marker))
+        if not self._channels:  # After a raw prompt, the markers are all that shows the channels.
+            return self._release(text + marker, final=False)
+        text = self._channels.text(text) + (self._channels.marker(marker) if marker else "")
+        text = self._release(text, final=False)
+        if self._channels.is_over:
+            text, self.stopped = text + self.finish(), True
+        return text
 
     def finish(self) -> str:
         """What was held back. Half a character becomes U+FFFD."""
-        return self._release(self._decoder.decode(b"", final=True), final=True)
+        text = self._decoder.decode(b"", final=True)
+        if self._channels:
+            text = self._channels.text(text) + self._channels.finish()
+        return self._release(text, final=True)
 
     def _release(self, new: str, final: bool) -> str:
         if self.stopped:

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from noria.base.errors import NoriaError, warn
 from noria.formats.vocabulary import Vocabulary
-from noria.text.lexicon import CONTROL_KINDS, SPACE, Kind, Merges
+from noria.text.lexicon import CONTROL_KINDS, SPACE, Kind, Merges, has_channels
+from noria.text.markers import CHANNEL_MARKERS
 from noria.text.ranked import RankedEncoder
 from noria.text.reading import read_lexicon
 from noria.text.scored import ScoredEncoder
@@ -22,6 +23,9 @@ class Tokenizer:
         """The token that starts every text, if the model wants one."""
         self.end_tokens = self.lexicon.end_tokens()
         self.controls = self.lexicon.tokens_of(*CONTROL_KINDS)
+        markers = CHANNEL_MARKERS if has_channels(self.controls) else ()
+        self.channel_markers = {self.controls[marker]: marker for marker in markers}
+        """Empty unless the model writes in gpt-oss's channels."""
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """The ids of `text`, after one BOS if the model wants it.

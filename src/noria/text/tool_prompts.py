@@ -43,6 +43,8 @@ def _has_foreign_calls(sandbox: Sandbox, variables: dict[str, Any]) -> bool:
     ]
     text = _attempt(sandbox, variables | {"messages": template_messages(sample)}) or ""
     objects = (each for each in _OBJECT_IN_OBJECT.findall(text) if value in each)
+    if f"to=functions.{name}" in text:  # gpt-oss names the tool in the message's header
+        return False
     return value in text and not any(read_calls(each, [name]) for each in objects)
 
 
