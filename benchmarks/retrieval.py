@@ -76,7 +76,7 @@ def copy_faq(share: Path, language: str, folder: Path | None) -> Iterator[Questi
 
 
 def gather(share: Path, size: str, folder: Path) -> list[Question]:
-    """Small is the English FAQ. Large adds the Chinese one and two manuals as PDF in both languages."""
+    """Small is the English FAQ. Large adds the Chinese one, and four PDFs."""
     folder.mkdir(parents=True, exist_ok=True)
     is_large = size == "large"
     for manual in MANUALS if is_large else ():

@@ -3,12 +3,15 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from noria.base.progress import Progress
-from noria.workflows.documents.embedding.embedder import Embedder
 from noria.workflows.documents.folder import File, refusal
 from noria.workflows.documents.index import Index
 from noria.workflows.documents.readers.process import Reader, StoppedError
+
+if TYPE_CHECKING:
+    from noria.workflows.documents.embedding.embedder import Embedder
 
 READING = 1
 """Raise this when the same bytes would give other passages or terms. Files are then read again."""
@@ -34,7 +37,7 @@ def read_changes(index: Index, files: Sequence[File], progress: Progress) -> dic
     return index.problems() | failures
 
 
-def embed_changes(index: Index, embedder: Embedder, progress: Progress) -> None:
+def embed_changes(index: Index, embedder: "Embedder", progress: Progress) -> None:
     missing = index.unembedded(embedder.identity)
     with progress(f"Indexing {len(missing):,} passages", len(missing), "steps") as advance:
         for start in range(0, len(missing), BATCH):

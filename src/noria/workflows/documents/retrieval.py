@@ -39,7 +39,7 @@ def retrieve(
         _name_problems(listing.problems | read_changes(index, listing.files, progress))
         if not index.size():
             raise _nothing_to_search(folder, listing)
-        tell(f"documents: {len(listing.files):,}; passages: {index.size():,}{_others(listing)}")
+        tell(f"passages: {index.size():,}{_others(listing)}")
         with closing(Embedder(embedding_model, threads, progress)) as embedder:
             embed_changes(index, embedder, progress)
             meaning = by_meaning(index, embedder.identity, embedder.question(question))

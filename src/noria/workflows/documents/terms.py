@@ -16,8 +16,8 @@ _UNSPACED = (
     "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Han
     "\uac00-\ud7a3"  # Hangul, which joins particles to its words
 )
-_RUN = re.compile(rf"[{_UNSPACED}]+(?:[ \t]*\n[ \t]*[{_UNSPACED}]+)*")
-"""A line may end in the middle of a word."""
+_RUN = re.compile(rf"[{_UNSPACED}]+(?:(?:[ \t]*+\n[ \t]*+| )[{_UNSPACED}]+)*")
+"""A line may end in the middle of a word, and HTML makes a space of that."""
 
 
 def indexed(text: str) -> str:

@@ -9,12 +9,14 @@ from noria.base.errors import NoriaError
 from noria.text.files import decode_text
 from noria.workflows.documents.passages import Run
 
-_HEADINGS = {"title", "h1", "h2", "h3", "h4", "h5", "h6"}
+_HEADINGS = {"h1", "h2", "h3", "h4", "h5", "h6"}
 _UNSEEN = {"script", "style", "template"}
 _BLOCKS = "address article aside blockquote details div dl figure footer form header hr main nav ol"
 _BREAKS = {
     **dict.fromkeys([*_BLOCKS.split(), "p", "pre", "section", "table", "ul", *_HEADINGS], "\n\n"),
-    **dict.fromkeys(["br", "caption", "dd", "dt", "figcaption", "li", "summary", "tr"], "\n"),
+    **dict.fromkeys(
+        ["br", "caption", "dd", "dt", "figcaption", "li", "summary", "title", "tr"], "\n"
+    ),
     **dict.fromkeys(["td", "th"], " | "),
     **dict.fromkeys(["button", "label", "option"], " "),
 }
@@ -90,7 +92,7 @@ class _Parser(HTMLParser):
         self._part(_BREAKS.get(tag, ""))
         if tag in _UNSEEN:
             self._unseen = max(self._unseen + (1 if is_start else -1), 0)
-        elif tag in _HEADINGS:
+        elif tag in _HEADINGS or (tag == "title" and (self._is_heading or not self.runs)):
             self._is_heading = is_start
         elif tag == "pre":
             self._is_preformatted = is_start

@@ -32,7 +32,7 @@ def read_pdf(data: bytes) -> Iterator[Run]:
     with closing(document):
         for number in range(1, len(document) + 1):
             try:
-                text = _page_text(document[number - 1])
+                text = _page_text(_flattened(document, number - 1))
             except pdfium.PdfiumError:
                 damaged.append(number)
                 continue
@@ -47,6 +47,13 @@ def read_pdf(data: bytes) -> Iterator[Run]:
         warn(f"there is no text to read on {_pages(scanned)}, as in a scan. {_REMEDY}")
     if not (has_text or damaged or scanned):
         raise NoriaError("its pages are blank, or damaged. Get another copy.")
+
+
+def _flattened(document: Any, index: int) -> Any:
+    """What was typed into a form or over a page lies in annotations, until they are drawn on it."""
+    with closing(document[index]) as page:
+        pdfium.raw.FPDFPage_Flatten(page, pdfium.raw.FLAT_NORMALDISPLAY)
+    return document[index]
 
 
 def _page_text(page: Any) -> str | None:

@@ -14,7 +14,7 @@ from docx.document import Document
 from docx.oxml.ns import qn
 from docx.oxml.parser import parse_xml
 
-from noria.base.errors import NoriaError
+from noria.base.errors import NoriaError, warn
 from noria.base.units import format_size
 from noria.workflows.documents import limits
 from noria.workflows.documents.passages import Run
@@ -36,6 +36,8 @@ def read_word(data: bytes) -> Iterator[Run]:
         style = block.find(f"{qn('w:pPr')}/{qn('w:pStyle')}")
         is_heading = style is not None and style.get(qn("w:val")) in headings
         yield Run(f"{_text(block, notes).strip()}\n\n", line=number, is_heading=is_heading)
+    if document.element.find(f".//{qn('w:altChunk')}") is not None:
+        warn("it embeds a document, which is not read. Open it in Word, and save it again.")
     margins = (part for kind in ("header", "footer") for part in _parts(document, kind))
     if texts := dict.fromkeys(text for part in margins if (text := _text(part, {}).strip())):
         yield Run("Headers and footers\n\n", line=1, is_heading=True)
