@@ -35,7 +35,8 @@ def survives(attempt) -> bool:
     finally:
         assert time.process_time() - started < SECONDS
     for info in getattr(opened, "tensors", {}).values():
-        assert sum(extent.size for extent in info.extents) == info.size > 0
+        stored = sum(extent.size for extent in info.extents)
+        assert (stored >= info.size if info.derive else stored == info.size) and info.size > 0
         assert all(each.offset + each.size <= each.path.stat().st_size for each in info.extents)
     return True
 

@@ -38,8 +38,8 @@ def open_folder(folder: Path) -> Checkpoint:
             if name in stored:
                 raise damaged(folder, f"it holds {info.name!r} twice")
             stored[name] = TensorInfo(name, info.type, info.shape, info.extents)
-        if len(stored) > limits.TENSORS:
-            raise damaged(folder, f"it holds more than {limits.TENSORS:,} tensors")
+        if len(stored) > limits.FOLDER_TENSORS:
+            raise damaged(folder, f"it holds more than {limits.FOLDER_TENSORS:,} tensors")
     if "output.weight" not in stored and not settings.flag("tie_word_embeddings"):
         raise damaged(folder, "it has no tensor 'lm_head.weight', and its output is not tied")
     biases = (

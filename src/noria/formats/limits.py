@@ -13,7 +13,9 @@ JSON_BYTES = 4 * MIB
 JSON_BRACKETS = 131_072
 """Opening ones: an empty list takes 30 times its spelling in memory."""
 NAME_BYTES = 256
-TENSORS = 65_536
+TENSORS = 32_768
+FOLDER_TENSORS = 65_536
+"""In all of its safetensors files, where each expert may have its own three."""
 DIMENSIONS = 8
 FILES = 1024
 """Shards or pieces of one model."""
