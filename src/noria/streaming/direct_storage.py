@@ -1,0 +1,172 @@
+"""GPUDirect Storage: the disk writes tensors into VRAM, with no stop in RAM."""
+
+import os
+from collections.abc import Container, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from ctypes import c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from noria.base.errors import NoriaError, warn
+from noria.base.units import round_up
+from noria.formats.checkpoint import Extent, TensorInfo
+from noria.planning.layout import ALIGNMENT
+from noria.streaming.cufile import CuFile, CuFileError
+from noria.streaming.link import Event, Link
+from noria.streaming.movers import Mover, Wait
+from noria.streaming.reader import READ_BYTES, READ_THREADS, pieces
+
+MATRIX_ALIGNMENT = 16
+"""Kernels load this many bytes at a time."""
+
+
+class _File(NamedTuple):
+    descriptor: int
+    handle: c_void_p
+    opened: os.stat_result
+
+
+def lies_whole(info: TensorInfo) -> bool:
+    """Whether one stretch of one file holds the tensor as kernels need it."""
+    return len(info.extents) == 1 and not info.derive
+
+
+class DirectStorage:
+    """Files that cuFile has accepted. Close its movers first."""
+
+    def __init__(self, paths: Iterable[Path], link: Link, index: int) -> None:
+        self._link = link
+        self._files: dict[Path, _File] = {}
+        with ExitStack() as undo:
+            descriptors = undo.enter_context(ExitStack())
+            self.cufile = CuFile(index)
+            undo.callback(self.cufile.close)
+            for path in paths:
+                try:
+                    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+                except OSError as error:
+                    message = f"{path} cannot be opened for direct reads ({error.strerror})"
+                    raise CuFileError(message) from error
+                descriptors.callback(os.close, descriptor)
+                handle = self.cufile.register_file(descriptor)
+                self._files[path] = _File(descriptor, handle, os.fstat(descriptor))
+            self._undo = undo.pop_all()
+
+    def takes(self, tensors: Iterable[TensorInfo]) -> set[str]:
+        """The names of those that it can move."""
+        return {i.name for i in tensors if lies_whole(i) and i.extents[0].path in self._files}
+
+    def mover(self, names: Container[str], other: Mover, ring: Tensor | None = None) -> Mover:
+        """It owns `other`, which moves all but `names`. `ring` is VRAM that is filled often."""
+        return _IntoVram(self, self._link, names, other, ring)
+
+    def span(self, extent: Extent) -> Extent:
+        """What to read to a window's start: whole blocks, unless they would misalign the matrix.
+
+        cuFile shifts an unaligned read by way of its own buffers in VRAM.
+        """
+        if extent.offset % MATRIX_ALIGNMENT:
+            return extent
+        start, end = extent.offset - extent.offset % ALIGNMENT, extent.offset + extent.size
+        padded = min(round_up(end, ALIGNMENT), self._files[extent.path].opened.st_size)
+        return Extent(extent.path, start, max(end, padded) - start)
+
+    def read(self, extent: Extent, base: int, offset: int) -> None:
+        file, done = self._files[extent.path], 0
+        while done < extent.size:
+            start, left = extent.offset + done, extent.size - done
+            try:
+                count = self.cufile.read(file.handle, start, left, base, offset + done)
+            except CuFileError as error:
+                _require_unchanged(extent.path, file)
+                raise NoriaError(
+                    f"reading {extent.path} through GPUDirect Storage failed at byte {start:,}: "
+                    f"{error}. Check the drive, or use --reader direct."
+                ) from error
+            _require_unchanged(extent.path, file, has_ended=not count)
+            done += count
+
+    def close(self) -> None:
+        self._undo.close()
+
+
+def _require_unchanged(path: Path, file: _File, *, has_ended: bool = False) -> None:
+    now, then = os.fstat(file.descriptor), file.opened
+    if has_ended or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+        raise NoriaError(f"{path} was changed or cut short while in use. Load it again.")
+
+
+class _IntoVram:
+    """A cuFile read is on no stream, so the host waits on both sides of it.
+
+    It starts once the queue of copies has come to the point at which a copy could have started,
+    and arithmetic on its bytes is queued only after it has returned.
+    """
+
+    def __init__(
+        self,
+        storage: DirectStorage,
+        link: Link,
+        names: Container[str],
+        other: Mover,
+        ring: Tensor | None,
+    ) -> None:
+        self._storage, self._link, self._names, self._other = storage, link, names, other
+        self._pool = ThreadPoolExecutor(READ_THREADS, "noria-cufile", storage.cufile.adopt_thread)
+        self._reads: list[Future[None]] = []
+        self._free: Event | None = None
+        self._registered = range(0)
+        if ring is not None and len(ring):
+            try:
+                storage.cufile.register_memory(ring.data_ptr(), len(ring))
+                self._registered = range(ring.data_ptr(), ring.data_ptr() + len(ring))
+            except CuFileError as error:
+                warn(f"{error}, so its reads pass through small buffers there, which is slower.")
+
+    def move(self, info: TensorInfo, window: Tensor) -> Tensor:
+        # One mark for a whole group, so that its reads do not wait for its own copies.
+        self._free = self._free or self._link.copied()
+        if info.name not in self._names:
+            return self._other.move(info, window)
+        (extent,), address = info.extents, window.data_ptr()
+        span = self._storage.span(extent)
+        assert span.size <= len(window)
+        base = self._registered.start if address in self._registered else address
+        for piece in pieces(span, READ_BYTES):
+            offset = address - base + piece.offset - span.offset
+            self._reads.append(self._pool.submit(self._read, self._free, piece, base, offset))
+        return window[extent.offset - span.offset :][: info.size]
+
+    def arrival(self) -> Wait:
+        reads, self._reads, self._free = self._reads, [], None
+        wait_for_others = self._other.arrival()
+
+        def wait() -> None:
+            for read in reads:
+                read.result()
+            wait_for_others()
+
+        return wait
+
+    def departure(self) -> Wait:
+        hold_copies = self._other.departure()
+
+        def wait() -> None:
+            hold_copies()
+            self._free = None
+
+        return wait
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        if self._registered:
+            self._storage.cufile.deregister_memory(self._registered.start)
+            self._registered = range(0)
+        self._other.close()
+
+    def _read(self, free: Event, piece: Extent, base: int, offset: int) -> None:
+        free.synchronize()
+        self._storage.read(piece, base, offset)
