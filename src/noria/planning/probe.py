@@ -14,6 +14,7 @@ import torch
 
 from noria.base.units import MIB
 from noria.kernels.devices import Device, Gpu
+from noria.planning.layout import ALIGNMENT
 from noria.planning.rates import Rates
 
 
@@ -26,6 +27,20 @@ def _best_seconds(work: Callable[[], object], device: Device, repeats: int = 4) 
         device.synchronize()
         best = min(best, time.perf_counter() - start)
     return best
+
+
+def allows_direct_reads(path: Path) -> bool:
+    """A file system may refuse them when the file is opened, or only when it is read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        try:
+            with mmap.mmap(-1, ALIGNMENT) as block:
+                os.preadv(descriptor, [block], 0)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+    return True
 
 
 def disk_rate(path: Path, seconds: float | None, readers: int = 12) -> float:
@@ -56,10 +71,7 @@ def disk_rate(path: Path, seconds: float | None, readers: int = 12) -> float:
             reads = [pool.submit(read, offsets, flags, deadline) for _ in range(readers)]
         return sum(each.result() for each in reads) / (time.perf_counter() - start)
 
-    try:
-        return measure(os.O_DIRECT)
-    except OSError:
-        return measure(0)
+    return measure(os.O_DIRECT if allows_direct_reads(path) else 0)
 
 
 def ram_rate(device: Device) -> float:
@@ -93,11 +105,16 @@ def flops(device: Device) -> float:
         torch.set_num_threads(threads)
 
 
-def measure_rates(device: Device, path: Path, disk_seconds: float = 0.4) -> Rates:
-    disk, ram = disk_rate(path, disk_seconds), ram_rate(device)
+def device_rates(device: Device, disk: float) -> Rates:
+    """The other rates, beside a disk's that is known."""
+    ram = ram_rate(device)
     if not isinstance(device, Gpu):
         return Rates(disk, ram, ram, flops(device))
     with device.current():
         rates = Rates(disk, ram, vram_rate(device), flops(device), link_rate(device))
     device.release_memory()
     return rates
+
+
+def measure_rates(device: Device, path: Path, disk_seconds: float = 0.4) -> Rates:
+    return device_rates(device, disk_rate(path, disk_seconds))
