@@ -103,8 +103,8 @@ def _disk(folder: Path) -> Disk:
         bus=bus and {"ata": "sata"}.get(bus, bus),
         scheduler=selected(folder / "queue/scheduler"),
         read_ahead=number(folder / "queue/read_ahead_kb", unit=KIB),
-        link=pci and pcie_link(pci, "current"),
-        best_link=pci and pcie_link(pci, "max"),
+        link=pcie_link(pci, "current") if pci else None,
+        best_link=pcie_link(pci, "max") if pci else None,
     )
 
 

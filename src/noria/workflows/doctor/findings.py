@@ -165,6 +165,7 @@ def _card(card: Card, now: Machine) -> Iterator[_Note]:
 
 
 def _memory(host: Host, subject: Subject, now: Machine) -> Iterator[_Note]:
+    command: str | None
     left, available = host.cgroup_ram_left, host.ram_available
     if isinstance(host.cgroup_ram, int) and left is not None and available and left < available:
         text = (

@@ -75,7 +75,8 @@ def link_under_load(link: Link, look: Callable[[], Pcie | None]) -> Pcie | None:
     """The best that `look` sees while copies run."""
     host, target = allocate_host(PIECE_BYTES), link.allocate(PIECE_BYTES)
     link.pin(host)
-    seen, deadline = set(), time.monotonic() + LOAD_SECONDS
+    seen: set[Pcie | None] = set()
+    deadline = time.monotonic() + LOAD_SECONDS
     while not seen or time.monotonic() < deadline:
         for _ in range(8):
             link.copy(target, host)
