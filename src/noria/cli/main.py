@@ -11,9 +11,12 @@ import typer
 from noria.base.errors import NoriaError, NoriaWarning
 from noria.base.platform import require_linux
 from noria.cli.arguments import with_options
+from noria.cli.ask import ask
+from noria.cli.batch import batch
 from noria.cli.bench import bench
 from noria.cli.chat import chat
 from noria.cli.console import note
+from noria.cli.doctor import doctor
 from noria.cli.models import models
 from noria.cli.perplexity import perplexity
 from noria.cli.plan import plan
@@ -46,7 +49,8 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for command in (run, chat, serve, plan, bench, tokenize, models, perplexity, quantize):
+    answering = (run, chat, serve, batch, ask)
+    for command in (*answering, plan, bench, doctor, tokenize, models, perplexity, quantize):
         app.command()(with_options(command))
     return app
 
