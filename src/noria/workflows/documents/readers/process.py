@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from noria.base.errors import NoriaError
+from noria.base.units import format_size
 from noria.workflows.documents import limits
 from noria.workflows.documents.passages import Passage
 from noria.workflows.documents.readers.kinds import Kind
@@ -53,7 +54,8 @@ class Reader:
             raise StoppedError("its reader was killed, perhaps for lack of memory. Try again.")
         if status == -signal.SIGPROF:
             return Reading([], f"reading it takes over {limits.READING_CPU_S} s. Split it.")
-        return Reading([], f"it crashed its reader (status {status}). Get another copy.")
+        cause = f"it is damaged, or needs over {format_size(limits.READING_BYTES)} of memory"
+        return Reading([], f"its reader crashed (status {status}): {cause}. Get another copy.")
 
     def close(self) -> None:
         process, self._process = self._process, None
