@@ -36,6 +36,9 @@ class SimulatedLink:
         self.pinned_bytes += len(host)
         return True
 
+    def unpin(self, host):
+        self.pinned_bytes -= len(host)
+
     def copy(self, target, source):
         self._copies.submit(lambda: (self.dawdle(), target.copy_(source)))
 

@@ -53,7 +53,9 @@ def bench(model: str, trial: Trial, options: LoadOptions, as_json: Json = False)
     needed = max(trial.depth + max(row_counts), prompt)
     if needed > most:
         raise NoriaError(f"these passes need {needed:,} tokens of context, and there are {most:,}.")
-    plan = planner.demanding(least_context=needed).plan(bars)
+    plan = planner.demanding(
+        least_context=needed, pass_rows=max(*row_counts, prompt, planner.demand.pass_rows)
+    ).plan(bars)
     rates = measure_rates(plan.device, source.file, disk_seconds=1.5)
     with closing(Engine(plan, options.draft_nodes, bars)) as engine:
         passes, reading = time_passes(

@@ -73,7 +73,8 @@ def facts(plan: Plan) -> dict[str, Any]:
 
 def _beside(plan: Plan) -> dict[str, int]:
     placement = plan.placement
-    return {**plan.overheads, "ring": placement.ring_bytes, "staging": placement.staging_bytes}
+    moving = {"ring": placement.ring_bytes, "staging": placement.staging_bytes}
+    return {"cache": placement.cache_bytes, **plan.overheads, **moving}
 
 
 def describe_rates(rates: Rates) -> str:

@@ -62,7 +62,7 @@ class Growth:
         settings = sampler.settings
         paging = [0, width, 0, sequence.length, *sequence.pages]
         self._paging[: len(paging)].copy_(torch.tensor(paging).int(), non_blocking=True)
-        keys = position_keys(sampler.seed, sequence.length, len(self._keys))
+        keys = position_keys(sampler.seed, len(sampler.tokens), len(self._keys))
         self._keys.copy_(torch.from_numpy(keys), non_blocking=True)
         kept = (settings.top_k or CANDIDATES) if settings.temp else CANDIDATES
         handicaps = [0.0 if rank < kept else 2.0 + 2 * settings.temp for rank in range(CANDIDATES)]

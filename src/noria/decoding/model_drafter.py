@@ -13,9 +13,10 @@ from noria.decoding.growth import CANDIDATES, Grown, Growth
 from noria.decoding.record import Record
 from noria.decoding.sampler import Sampler
 from noria.decoding.tree import ROOT, TokenTree
+from noria.kernels.pages import PAGE_TOKENS
+from noria.kernels.replays import Replays
 from noria.model.cache import CachedSequence, common_prefix
 from noria.model.passes import Segment
-from noria.model.replays import Replays
 from noria.model.transformer import Transformer
 from noria.planning.trees import Shape
 
@@ -27,9 +28,16 @@ class DraftModel:
         self.model, self.record = model, Record()
         vocabulary = min(model.config.vocabulary_size, target_vocabulary)
         self.growth = Growth(model.plan.capacity, vocabulary, model.device)
-        self.replays = Replays(model.backend, torch_ops=True)
+        self.replays = Replays(partial(model.backend.capture, torch_ops=True))
         self.users = 0
         self._last: tuple[list[int], CachedSequence] = [], CachedSequence()
+
+    @property
+    def window(self) -> int:
+        """The tokens that each of its users has room for."""
+        capacity = self.model.plan.capacity
+        pages = (capacity.cache_tokens - capacity.tree_rows) // PAGE_TOKENS // max(self.users, 1)
+        return min(pages * PAGE_TOKENS, capacity.context)
 
     def warm_up(self, widths: Iterable[int]) -> None:
         """Capture the graphs for these widths, so that no answer or timing includes that."""
@@ -54,6 +62,8 @@ class ModelDrafter:
     def __init__(self, draft: DraftModel, sampler: Sampler) -> None:
         self._draft, self._sampler = draft, sampler
         self._sequence = draft.take_sequence(sampler.tokens)
+        self._skipped = 0
+        """It sees the first token, which models lean on, and then leaves out this many."""
         self._grown: Grown | None = None
         self._holds_tree = False
         self.levels_grown = 0
@@ -61,16 +71,23 @@ class ModelDrafter:
     @property
     def backlog(self) -> int:
         """Tokens that the draft has yet to read."""
-        return len(self._sampler.tokens) - self._sequence.length
+        return len(self._sampler.tokens) - self._skipped - self._sequence.length
+
+    def frame(self, window: int) -> None:
+        """See at most `window` tokens, and not far fewer. A change means reading them anew."""
+        count = len(self._sampler.tokens)
+        if count - self._skipped > window or (self._skipped and count - self._skipped < window / 4):
+            self._skipped = count - window * 3 // 4 if count > window else 0
+            self._draft.model.cache.trim(self._sequence, 0)
 
     def close(self) -> None:
-        self._draft.return_sequence(self._sampler.tokens, self._sequence)
+        self._draft.return_sequence(self._seen(0), self._sequence)
 
     def read(self, count: int) -> None:
         """Take in the next tokens of the backlog."""
         model, sequence = self._draft.model, self._sequence
         # Only padding can lie beyond the draft's vocabulary, and any token may stand in for it.
-        tokens = self._sampler.tokens[sequence.length : sequence.length + count]
+        tokens = self._seen(sequence.length)[:count]
         tokens = [min(token, model.config.vocabulary_size - 1) for token in tokens]
         for start in range(0, count, model.plan.capacity.pass_rows):
             piece = tokens[start : start + model.plan.capacity.pass_rows]
@@ -108,7 +125,7 @@ class ModelDrafter:
             return
         row_of = {source: row for row, source in enumerate(grown.sources.tolist()) if row}
         path, row = [], ROOT
-        for token in self._sampler.tokens[self._sequence.length :]:
+        for token in self._seen(self._sequence.length):
             offers = slice(row * CANDIDATES, (row + 1) * CANDIDATES)
             ranks = np.flatnonzero(grown.tokens[offers] == token).tolist()
             if not self._sampler.steering.moves_logits:  # A draft cannot foresee a schema.
@@ -120,6 +137,12 @@ class ModelDrafter:
         # The newest token is always read afresh, since the next tree needs its logits.
         if self._holds_tree:
             self._draft.model.cache.keep(self._sequence, path[: self.backlog - 1])
+
+    def _seen(self, first: int) -> list[int]:
+        tokens = self._sampler.tokens
+        return (
+            tokens[first + self._skipped :] if first else tokens[:1] + tokens[self._skipped + 1 :]
+        )
 
 
 def _likeliest(grown: Grown, root: int, nodes: int) -> TokenTree:

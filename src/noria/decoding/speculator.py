@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 from noria.decoding.drafter import Drafter
@@ -15,13 +16,16 @@ from noria.decoding.timings import Timings
 from noria.decoding.tree import TokenTree
 from noria.model.passes import MAX_DEPTH
 from noria.planning.capacity import DRAFT_LEVELS, draft_width
+from noria.planning.costs import pass_seconds
 from noria.planning.plan import Plan
+from noria.planning.rates import typical_rates
 from noria.planning.trees import ROW_LADDER, Shape, best_shape
 
 FIXED_LEVELS = 24
 """The depth of a tree whose size the user has set."""
 LEAST_GAIN = 1.08
 """A smaller promise is within the error of the measurements."""
+TRIAL_TOKENS = 16
 HORIZON = 200
 """Tokens over which a rested draft must earn back the cost of catching up."""
 
@@ -51,7 +55,8 @@ class Speculator:
         self.draft = draft
         self._plan, self._fixed_nodes = plan, fixed_nodes
         self._reliability = usual_reliability()
-        self._passes, self._levels = Timings(has_floor=not plan.is_resident), Timings()
+        self._has_free_rows = plan.has_free_rows
+        self._passes, self._levels = self._new_timings(), Timings()
         self._has_decoded = False
         is_coarse = plan.is_bound_by_launches
         self.ladder = [rows for rows in ROW_LADDER if not is_coarse or rows.bit_count() == 1]
@@ -91,18 +96,31 @@ class Speculator:
         counts = Counter(number for _, number in ranked)
         return [tree.likeliest(counts[number]) for number, tree in enumerate(trees)]
 
-    def learn(self, all_drafters: Sequence[Drafters], rows: int, pass_seconds: float) -> None:
+    def learn(
+        self, all_drafters: Sequence[Drafters], rows: int, seconds: float, was_streamed: bool
+    ) -> None:
+        if was_streamed != self._has_free_rows:  # Weights gave way to the cache, or came back.
+            self._has_free_rows, self._has_decoded = was_streamed, False
+            self._passes = self._new_timings()
         self._has_decoded |= bool(all_drafters)
-        self._passes.record(rows, pass_seconds)
+        self._passes.record(rows, seconds)
         for drafters in all_drafters:
             for drafter in filter(None, (drafters.ngrams, drafters.model)):
                 drafter.learn()
+
+    def _new_timings(self) -> Timings:
+        if not self._plan.layout.experts:
+            return Timings(has_floor=self._has_free_rows)
+        # Each row brings experts of its own, so trying a size just to time it would be dear.
+        return Timings(
+            prior=cache(partial(pass_seconds, self._plan, typical_rates(self._plan.device)))
+        )
 
     def _most_nodes(self, rows: int) -> int:
         if self._fixed_nodes:
             return self._fixed_nodes
         if not self._has_decoded:  # Only a streamed pass is sure to have time to spare.
-            return 0 if self._plan.is_resident else min(self._plan.device.tree_rows // 8, 32) - 1
+            return min(self._plan.device.tree_rows // 8, 32) - 1 if self._has_free_rows else 0
         return max(min(4 * self._passes.largest - rows, self._plan.capacity.tree_rows - 1), 0)
 
     def _worthwhile(self, chances: Sequence[float], rows: int, tokens_per_s: float) -> int:
@@ -118,32 +136,38 @@ class Speculator:
         count, plain = len(wants), self._passes(rows)
         most_nodes = min(max(bound.nodes for bound in bounds), -(-most // count))
         most_levels, rest = max(bound.levels for bound in bounds), (Shape(0), count / plain)
-        if not self.draft or not most_nodes:
+        if not self.draft or not most_nodes or not self.draft.window:
             return rest
+        # Where no row is free, an unproven draft gets a small trial, on the end of the text.
+        is_on_trial = self.draft.record.is_unproven and not (
+            self._has_free_rows or self._fixed_nodes
+        )
+        for model in filter(None, (want.drafters.model for want in wants)):
+            model.frame(min(self.draft.window, TRIAL_TOKENS) if is_on_trial else self.draft.window)
         if self._fixed_nodes:
             return Shape(most_nodes, min(FIXED_LEVELS, most_nodes), draft_width(most_nodes)), 0.0
         size = self.draft.model.plan.layout.bytes_per_pass / self._plan.layout.bytes_per_pass
 
-        def pass_seconds(rows_each: int) -> float:
+        def checking_seconds(rows_each: int) -> float:
             return self._passes(rows + count * (rows_each - 1))
 
         def level_seconds(width: int) -> float:
             return count * (self._levels(width) if self._levels else size * self._passes(width))
 
         miss = self.draft.record.miss
-        shape, rate = best_shape(pass_seconds, level_seconds, miss, most_nodes, most_levels)
+        shape, rate = best_shape(checking_seconds, level_seconds, miss, most_nodes, most_levels)
         backlogs = [want.drafters.model.backlog for want in wants if want.drafters.model]
         catching_up = sum(size * self._passes(backlog) for backlog in backlogs if backlog > 2)
         saved = min(most_levels, HORIZON) * (plain - 1 / rate)
         if not shape.nodes or rate * plain < LEAST_GAIN or saved < catching_up:
             return rest
-        if self.draft.record.is_unproven and self._plan.is_resident:
-            return Shape(1, 1, 1), count * rate  # No row is free here, so the trial is a small one.
+        if is_on_trial:
+            return Shape(1, 1, 1), count * rate
         # Spare candidates cost nothing, and the tree is cut by their chances afterwards.
         nodes, levels, width, _ = shape
         if not self._plan.device.is_synchronous:
             return Shape(2 * nodes + 1, levels, width), count * rate
-        row_seconds = pass_seconds(nodes + 2) - pass_seconds(nodes + 1)
+        row_seconds = checking_seconds(nodes + 2) - checking_seconds(nodes + 1)
         least_chance = rate * (level_seconds(width) + row_seconds) / (1 - miss)
         levels = min(2 * levels + 2, DRAFT_LEVELS)
         return Shape(4 * nodes + 3, levels, width, least_chance), count * rate

@@ -2,15 +2,22 @@
 
 import bisect
 from collections import deque
+from collections.abc import Callable
+from statistics import median
 
 _TRUSTED_AFTER = 3
 """The first runs of a size may include compiling or capturing it."""
 
 
 class Timings:
-    def __init__(self, *, has_floor: bool = False) -> None:
-        """With a floor, as in a streamed pass, time is flat up to some size and then grows."""
-        self._has_floor = has_floor
+    def __init__(
+        self, *, has_floor: bool = False, prior: Callable[[int], float] | None = None
+    ) -> None:
+        """With a floor, as in a streamed pass, time is flat up to some size and then grows.
+
+        A `prior` gives the proportions that are expected between sizes not yet measured.
+        """
+        self._has_floor, self._prior = has_floor, prior
         self._samples: dict[int, deque[float]] = {}
         self._best: dict[int, float] = {}
         self._sizes: list[int] = []
@@ -34,7 +41,8 @@ class Timings:
         is_doubtful = len(samples) < _TRUSTED_AFTER and len(self._best) > 1
         if is_doubtful and min(samples) > self(size):
             return
-        self._best[size] = min(samples)
+        # Experts make one size take very different times, and its best is then no guide.
+        self._best[size] = median(samples) if self._prior else min(samples)
         self._sizes = sorted(self._best)
         self._seconds = [self._best[each] for each in self._sizes]
         # Work is no slower than a smaller size done several times over, nor than a larger size.
@@ -47,6 +55,9 @@ class Timings:
     def __call__(self, size: int) -> float:
         """Where nothing was measured the estimate is hopeful, so that it gets measured."""
         index = bisect.bisect_left(self._sizes, size)
+        if self._prior:
+            near = max(bisect.bisect_right(self._sizes, size) - 1, 0)
+            return self._seconds[near] * self._prior(size) / self._prior(self._sizes[near])
         if index == 0:
             return self._seconds[0] * max(size / self._sizes[0], 0.7)
         if index < len(self._sizes) and self._has_floor:

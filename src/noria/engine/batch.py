@@ -1,29 +1,31 @@
 """One pass for all live requests: draft trees, check them beside any prompts, keep what held."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from noria.base.errors import NoriaError
 from noria.base.progress import Progress
 from noria.decoding.speculator import Speculator, Want
 from noria.decoding.tree import TokenTree, walk
+from noria.engine.admission import Admission, page_needs
 from noria.engine.prefixes import Prefixes
 from noria.engine.request import Request
-from noria.engine.results import Status
-from noria.engine.scheduler import admitted, share_rows
+from noria.engine.results import Stats, Status
+from noria.engine.scheduler import share_rows
 from noria.kernels.interface import PAGE_TOKENS
 from noria.model.passes import Segment
 from noria.model.transformer import Transformer
+from noria.planning.capacity import SHARED_PASS_CHUNKS
 from noria.planning.placement import Tier
+from noria.streaming.experts import HITS, USES
 
 LONG_PROMPT = 64
-SHARED_PROMPT_CHUNKS = 4
-"""Where others may arrive, a long prompt is read in passes of this many chunks."""
 HEAD_ROWS = 4
 """A walk visits few of a tree's rows, so their logits are computed on demand, in such blocks."""
 
@@ -52,6 +54,7 @@ class Batch:
         self.totals = Status()
         self._model, self._capacity = model, model.plan.capacity
         self._speculator, self._prefixes, self._progress = speculator, prefixes, progress
+        self._admission = Admission(self._capacity, model.cache, prefixes)
 
     def step(self) -> None:
         """A failure of the pass fails those in it; one in a request's own tokens, only that."""
@@ -77,27 +80,25 @@ class Batch:
     def _admit(self) -> list[Request]:
         for request in [each for each in self._with_arrivals() if each.is_unwanted]:
             self._finish(request, CancelledError())
-        needs = [request.pages for request in self.requests]
-        count = admitted(needs, self._capacity.pages, self._capacity.sequences)
-        for request in self.requests[count:]:
+        for request in self._admission.crowded_out(self.requests):
             self._release(request, is_sound=True)
-        running = self.requests[:count]
-        for request in (each for each in running if not each.sequence):
-            live = [(each.tokens, each.sequence) for each in running if each.sequence]
-            request.sequence = self._prefixes.resume(request.tokens[:-1], live)
-            if not request.has_begun:
-                request.answer.stats.cached_tokens = request.sequence.length
-        return running
+            request.ids = np.array(request.tokens, np.int32)
+        self._admission.admit(self.requests)
+        return [request for request in self.requests if request.sequence]
 
     def _run(self, running: list[Request]) -> None:
-        start, streamed = time.perf_counter(), self._model.weights.streamed_bytes
-        streamed.clear()
-        shares = self._share(running)
+        start, traffic = time.perf_counter(), self._model.weights.traffic
+        traffic.clear()
+        needed = sum(page_needs(running))
+        shares = self._share(running, self._capacity.pages - needed)
         segments = [share.segment for share in shares]
         had_begun = [request.has_begun for request in running]
         drafted = time.perf_counter()
 
-        rows = sum(len(segment.tokens) for segment in segments)
+        self._prefixes.relax(needed, [segment.sequence for segment in segments])
+        for segment in segments:
+            self._prefixes.reserve(segment.sequence, len(segment.tokens))
+        rows, ready = sum(len(segment.tokens) for segment in segments), time.perf_counter()
         self._forward(segments)
         logits, first = self._logits_of(rows), 0
         for share in shares:
@@ -111,12 +112,13 @@ class Batch:
 
         if self._speculator:
             drafters = [each.drafters for each in running if each.drafters]
-            self._speculator.learn(drafters, rows, checked - drafted)
+            self._speculator.learn(
+                drafters, rows, checked - ready, self._model.weights.is_streaming
+            )
         end = time.perf_counter()
         for (request, segment, _), is_answering in zip(shares, had_begun, strict=True):
             stats = request.answer.stats
-            stats.bytes_from_ram += streamed[Tier.RAM]
-            stats.bytes_from_disk += streamed[Tier.DISK]
+            _count(stats, traffic)
             if is_answering:
                 stats.passes += 1
                 stats.drafted_tokens += len(segment.parents)
@@ -128,18 +130,17 @@ class Batch:
                 self._finish(request)
         self.totals.passes += 1
         self.totals.busy_s += end - start
-        self.totals.bytes_from_ram += streamed[Tier.RAM]
-        self.totals.bytes_from_disk += streamed[Tier.DISK]
+        _count(self.totals, traffic)
 
-    def _share(self, running: list[Request]) -> list[Share]:
+    def _share(self, running: list[Request], spare_pages: int) -> list[Share]:
         capacity, sequences = self._capacity, [each.sequence for each in running if each.sequence]
-        unread = [len(r.tokens) - s.length for r, s in zip(running, sequences, strict=True)]
+        unread = [request.unread for request in running]
         most = capacity.pass_rows
         if capacity.sequences > 1:
-            most = min(most, SHARED_PROMPT_CHUNKS * capacity.chunk_rows)
+            most = min(most, SHARED_PASS_CHUNKS * capacity.chunk_rows)
         counts = share_rows(unread, most, min(capacity.chunk_rows + len(running), most))
         answering = [r for r, n in zip(running, unread, strict=True) if n == 1 and r.has_begun]
-        trees = self._draft(answering, running, sum(counts))
+        trees = self._draft(answering, spare_pages, sum(counts))
         shares = []
         for request, sequence, count in zip(running, sequences, counts, strict=True):
             end = sequence.length + count
@@ -150,12 +151,12 @@ class Batch:
         return shares
 
     def _draft(
-        self, answering: list[Request], running: list[Request], rows: int
+        self, answering: list[Request], spare_pages: int, rows: int
     ) -> dict[Request, TokenTree]:
         if not self._speculator or not answering:
             return {}
         # Trees lie in pages that no request needs yet.
-        spare_pages = (self._capacity.pages - sum(r.pages for r in running)) // len(answering)
+        spare_pages //= len(answering)
         wants = []
         for request in answering:
             request.drafters = request.drafters or self._speculator.begin(request.answer.sampler)
@@ -166,8 +167,6 @@ class Batch:
         return dict(zip(answering, self._speculator.propose(wants, rows), strict=True))
 
     def _forward(self, segments: list[Segment]) -> None:
-        for segment in segments:
-            self._prefixes.reserve(segment.sequence, len(segment.tokens))
         longest = max(segment.chain_length for segment in segments)
         if longest <= LONG_PROMPT or self._capacity.sequences > 1:
             self._model.forward(segments)
@@ -225,3 +224,10 @@ class Batch:
             self._release(request, is_sound=is_sound)
         finally:
             request.error, request.is_over = error, True
+
+
+def _count(counts: Stats | Status, traffic: Counter[str]) -> None:
+    counts.bytes_from_ram += traffic[Tier.RAM]
+    counts.bytes_from_disk += traffic[Tier.DISK]
+    counts.expert_uses += traffic[USES]
+    counts.expert_hits += traffic[HITS]

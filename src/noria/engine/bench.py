@@ -39,9 +39,9 @@ def time_pass(
         choices.tolist()
 
     try:
-        if depth:
-            run(depth, depth - 1)
-            model.cache.keep(sequence, range(depth))
+        while count := min(depth - sequence.length, model.plan.capacity.pass_rows):
+            run(count, count - 1)
+            model.cache.keep(sequence, range(count))
         for repeat in range(-WARM_UPS, repeats):
             if repeat == 0:
                 start = time.perf_counter()

@@ -163,7 +163,7 @@ class Engine:
         speculator.draft = None
         for drafters in filter(None, (request.drafters for request in self._batch.requests)):
             drafters.close()
-        if not self.plan.is_resident:
+        if self.plan.has_free_rows:
             self._close_draft()
             self.plan.device.release_memory()
             self.model.weights.widen(self.plan.draft.home_bytes)

@@ -25,8 +25,8 @@ from noria.base.errors import NoriaError, warn
 from noria.base.units import GIB
 from noria.engine.altered import alterations
 from noria.engine.stamps import stamp, weight_stamps
-from noria.kernels.interface import PAGE_TOKENS
-from noria.model.cache import common_prefix, pages_for
+from noria.kernels.pages import PAGE_TOKENS, pages_for
+from noria.model.cache import common_prefix
 from noria.planning.plan import Plan
 
 MAGIC, VERSION = b"noria-kv", 1

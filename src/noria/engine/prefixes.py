@@ -6,16 +6,23 @@ They stay in the cache's pages while those are not needed, then move to RAM, the
 import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from noria.engine.prefix_files import DamagedError, OnDisk, PrefixFiles
-from noria.model.cache import Cache, CachedSequence, common_prefix, pages_for
+from noria.kernels.pages import pages_for
+from noria.model.cache import Cache, CachedSequence, common_prefix
 
 MOST_ENTRIES = 256
 """In the cache, and again in RAM."""
+PATIENCE = 16
+"""Passes that need much less cache than there is, before weights take its memory back."""
+LONG_PATIENCE = 256
+"""The same, if a conversation would be lost by that."""
+_Entry = TypeVar("_Entry")
 
 
 @dataclass(eq=False)
@@ -30,6 +37,18 @@ class InRam:
     pages: list[Tensor]
 
 
+def best_match(
+    entries: Iterable[tuple[_Entry, NDArray[np.int32]]], wanted: NDArray[np.int32]
+) -> tuple[_Entry | None, int]:
+    """The first entry whose tokens share the longest start with `wanted`, and that length."""
+    best, length = None, 0
+    for entry, tokens in entries:
+        may_be_longer = length < min(len(tokens), len(wanted)) and tokens[length] == wanted[length]
+        if may_be_longer and (common := common_prefix(tokens, wanted)) > length:
+            best, length = entry, common
+    return best, length
+
+
 class Prefixes:
     """Each list has the least recently used entry first."""
 
@@ -37,33 +56,26 @@ class Prefixes:
         self._cache, self._ram_pages, self._files = cache, ram_bytes // cache.page_bytes, files
         self._paged: list[Paged] = []
         self._in_ram: list[InRam] = []
+        self._oversized_for = 0
 
-    def resume(
-        self, tokens: Sequence[int], live: Iterable[tuple[Sequence[int], CachedSequence]] = ()
-    ) -> CachedSequence:
-        """A new sequence that holds the longest known start of `tokens`."""
-        wanted = np.array(tokens, np.int32)
-        paged = [*self._paged, *(Paged(np.array(t[: s.length], np.int32), s) for t, s in live)]
+    def resume(self, wanted: NDArray[np.int32], known: int) -> CachedSequence | None:
+        """A new sequence with the longest stored start of `wanted`, if that is beyond `known`."""
         # Of two that are equally long, the nearer wins.
         on_disk = self._files.entries if self._files else []
-        entries: list[Paged | InRam | OnDisk] = [*reversed(paged), *self._in_ram, *on_disk]
-        best = max(entries, key=lambda entry: common_prefix(entry.tokens, wanted), default=None)
-        length = common_prefix(best.tokens, wanted) if best else 0
-        if not best or not length:
-            return CachedSequence()
+        entries: list[Paged | InRam | OnDisk] = [*reversed(self._paged), *self._in_ram, *on_disk]
+        best, length = best_match(((entry, entry.tokens) for entry in entries), wanted)
+        if not best or length <= known:
+            return None
         if isinstance(best, Paged):
-            if best in self._paged:
-                self._paged.remove(best)
-                self._paged.append(best)
-            sequence = self._cache.fork(best.sequence)
-            self._cache.trim(sequence, length)
-            return sequence
+            self._paged.remove(best)
+            self._paged.append(best)
+            return self._cache.fork(best.sequence, length)
         try:
             return self._restore(best.pages if isinstance(best, InRam) else best.pages(), length)
         except DamagedError:
             assert self._files and not isinstance(best, InRam)
             self._files.drop(best)
-            return self.resume(tokens, live)
+            return self.resume(wanted, known)
 
     def store(self, tokens: Sequence[int], sequence: CachedSequence) -> None:
         """Take over a sequence that holds the start of `tokens`."""
@@ -76,13 +88,27 @@ class Prefixes:
         if sequence.length:
             self._paged.append(entry)
         if len(self._paged) > MOST_ENTRIES:
-            self._evict()
+            self._evict(self._paged[0])
 
     def reserve(self, sequence: CachedSequence, rows: int) -> None:
-        """As `Cache.reserve`, at the cost of the entries that were used longest ago."""
-        while self._paged and self._cache.shortfall(sequence, rows):
-            self._evict()
+        """As `Cache.reserve`, at the cost of old entries before that of weights."""
+        while lacking := self._cache.shortfall(sequence, rows):
+            must = not self._cache.can_grow(lacking)
+            entry = next((e for e in self._paged if must or not self._is_worth_weights(e)), None)
+            if not entry:
+                break
+            self._evict(entry)
         self._cache.reserve(sequence, rows)
+
+    def relax(self, needed: int, live: Iterable[CachedSequence]) -> None:
+        """Before each pass. `live` are all other sequences, and they need `needed` pages."""
+        pages = self._cache.smaller_size(needed)
+        self._oversized_for = self._oversized_for + 1 if pages else 0
+        patience = PATIENCE if all(map(self._can_move, self._paged[-2:])) else LONG_PATIENCE
+        if pages and self._oversized_for > patience:
+            while self._paged and self._cache.used_pages > pages:
+                self._evict(self._paged[0])
+            self._cache.shrink(pages, [*live, *(entry.sequence for entry in self._paged)])
 
     def close(self) -> None:
         """Write what is in memory to `--cache-dir`."""
@@ -101,8 +127,16 @@ class Prefixes:
             on_failure.pop_all()
         return sequence
 
-    def _evict(self) -> None:
-        entry = self._paged.pop(0)
+    def _can_move(self, entry: Paged) -> bool:
+        return bool(self._files) or len(entry.sequence.pages) <= self._ram_pages
+
+    def _is_worth_weights(self, entry: Paged) -> bool:
+        """Evicting it would free little, or would lose one of the latest conversations."""
+        is_shared = 2 * self._cache.own_pages(entry.sequence) < len(entry.sequence.pages)
+        return is_shared or (entry in self._paged[-2:] and not self._can_move(entry))
+
+    def _evict(self, entry: Paged) -> None:
+        self._paged.remove(entry)
         try:
             pages, count = self._cache.export(entry.sequence), pages_for(len(entry.tokens))
             if count > self._ram_pages:

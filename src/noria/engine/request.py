@@ -4,9 +4,13 @@ import threading
 from collections import deque
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from noria.decoding.speculator import Drafters
 from noria.engine.answer import Answer
-from noria.model.cache import CachedSequence, pages_for
+from noria.kernels.pages import pages_for
+from noria.model.cache import CachedSequence
 
 
 @dataclass(eq=False)
@@ -21,6 +25,11 @@ class Request:
     sequence: CachedSequence | None = None
     """None while it waits."""
     drafters: Drafters | None = None
+    ids: NDArray[np.int32] = field(init=False)
+    """Its tokens as they were when it began to wait, in a form that is quick to compare."""
+
+    def __post_init__(self) -> None:
+        self.ids = np.array(self.tokens, np.int32)
 
     @property
     def tokens(self) -> list[int]:
@@ -29,6 +38,10 @@ class Request:
     @property
     def pages(self) -> int:
         return pages_for(len(self.tokens))
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - (self.sequence.length if self.sequence else 0)
 
     @property
     def has_begun(self) -> bool:

@@ -24,6 +24,10 @@ class Stats:
     bytes_from_ram: int = 0
     """Weights streamed for this answer, the prompt's pass included."""
     bytes_from_disk: int = 0
+    expert_uses: int = 0
+    """Experts that its passes used, each counted once a pass."""
+    expert_hits: int = 0
+    """Those that were already where the arithmetic happens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,4 +57,6 @@ class Status:
     """One for each request that gained tokens in a pass."""
     bytes_from_ram: int = 0
     bytes_from_disk: int = 0
+    expert_uses: int = 0
+    expert_hits: int = 0
     busy_s: float = 0.0

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Sequence
 
 
-def admitted(page_needs: Sequence[int], pages: int, most: int) -> int:
+def admitted(page_needs: Sequence[int], pages: int) -> int:
     """How many requests, oldest first, can run together.
 
     A request that has grown may so push out the youngest, which later reads its tokens again.
     """
-    totals = itertools.accumulate(page_needs[:most])
+    totals = itertools.accumulate(page_needs)
     return sum(total <= pages for total in totals)
 
 

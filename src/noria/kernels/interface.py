@@ -14,6 +14,8 @@ from noria.kernels.pages import PAGE_TOKENS as PAGE_TOKENS
 from noria.kernels.pages import PageLayout
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
 SLACK_BYTES = 64
@@ -41,6 +43,7 @@ class Limits:
     heads: int
     head_width: int
     keys: int
+    used_experts: int = 0
 
 
 class Rows(NamedTuple):
@@ -81,6 +84,45 @@ class Attention(NamedTuple):
     """fp32 `[rotated pairs]`; empty in a layer without rope"""
     adjacent: bool
     magnitude: float
+    sinks: "Tensor | None" = None
+    """fp32 `[heads]`: a score that takes part in each softmax, and has no value"""
+
+
+class ExpertKind(NamedTuple):
+    """What the experts of a layer have in common."""
+
+    types: tuple[TensorType, ...]
+    """Of gate, up and down."""
+    width: int
+    hidden_width: int
+    activation: Activation
+    has_biases: bool
+    share: float
+    """The part of a layer's experts that one row uses."""
+
+
+class ExpertJob(NamedTuple):
+    """One expert, and `count` rows for it. The first five are addresses."""
+
+    gate: int
+    up: int
+    down: int
+    biases: int
+    """fp32, those of gate, up and down in a row"""
+    out: int
+    """fp32 `[count, width]`"""
+    first: int
+    """Where in `sources` its rows are listed."""
+    count: int  # type: ignore[assignment]
+
+
+class Addends(NamedTuple):
+    """Vectors to add to rows, with those for one row next to each other."""
+
+    rows: "NDArray[np.int64]"
+    addresses: "NDArray[np.int64]"
+    """On the device, or in memory from `shared`."""
+    weights: "NDArray[np.float32]"
 
 
 class Backend(Protocol[Operand]):
@@ -110,11 +152,35 @@ class Backend(Protocol[Operand]):
     ) -> None:
         """Write or add `scale * x @ matrix.T` to `out`, for up to three matrices side by side."""
 
-    def norm(self, x: "Tensor", weight: "Tensor", epsilon: float) -> None:
-        """RMS norm in place, over each run of `len(weight)` columns."""
+    def norm(self, x: "Tensor", weight: "Tensor", epsilon: float, out: "Tensor") -> None:
+        """RMS norm over each run of `len(weight)` columns. `out` may be `x`."""
 
     def add(self, x: "Tensor", other: "Tensor", scale: float = 1.0) -> None:
         """`x += scale * other`, where `other` has the shape of `x` or is one vector."""
+
+    def experts(
+        self,
+        x: "Tensor",
+        sources: "NDArray[np.int64]",
+        jobs: Sequence[ExpertJob],
+        kind: ExpertKind,
+        wide: "Tensor",
+    ) -> None:
+        """Run rows of `x` through experts. `wide` is scratch for gate and up of `Limits.rows`.
+
+        No job has more rows than that, nor on a GPU has `sources`, which is contiguous. A row's
+        result depends on `len(x)`, but not on the jobs beside it. This and `combine` cannot be
+        captured, and may wait for the device.
+        """
+
+    def combine(self, x: "Tensor", addends: Addends) -> None:
+        """`x[row] += weight * vector`, in the order given, for at most `Limits.rows` vectors."""
+
+    def shared(self, count: int) -> "Tensor":
+        """fp32 in RAM, which the device can reach too."""
+
+    def wait(self) -> None:
+        """Wait for the device, between layers of experts."""
 
     def capture(self, work: Callable[[], None], *, torch_ops: bool = False) -> Callable[[], None]:
         """A cheaper way to do `work` again, on whatever its tensors hold by then.

@@ -15,6 +15,10 @@ PAGE_TOKENS = 32
 SCALED = 32
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 class CacheTypes(NamedTuple):
     keys: str = "f16"
     values: str = "f16"

@@ -2,10 +2,13 @@
 
 A pass writes a sequence's rows after its kept ones, a tree's side branches included. `keep` then
 moves the chosen rows together, and the rest are forgotten.
+
+Only the first pages are open. The memory of the others holds weights until it is asked for.
 """
 
+import heapq
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -14,17 +17,15 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from noria.kernels.pages import PAGE_TOKENS, PageLayout
+from noria.kernels.pages import PAGE_TOKENS, PageLayout, pages_for
+
+_LEAST_STRIDE = 16
 
 
 @dataclass(eq=False)
 class CachedSequence:
     pages: list[int] = field(default_factory=list)
     length: int = 0
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 def common_prefix(first: ArrayLike, second: ArrayLike) -> int:
@@ -34,17 +35,22 @@ def common_prefix(first: ArrayLike, second: ArrayLike) -> int:
 
 
 class Cache:
-    def __init__(self, layout: PageLayout, layers: int, pages: int, device: torch.device) -> None:
-        self.layout = layout
-        shape = (pages, layers, layout.size_bytes // 2)
-        self._memory = torch.empty(shape, dtype=torch.int16, device=device)
+    def __init__(
+        self, layout: PageLayout, layers: int, memory: Tensor, make_room: Callable[[int], int]
+    ) -> None:
+        """`make_room(size)` frees that many bytes at the start of `memory`, and says how many."""
+        self.layout, self._make_room = layout, make_room
+        self._memory = memory.view(torch.int16).view(-1, layers, layout.size_bytes // 2)
         self._planes = self._by_token(self._memory)
-        self._users = [0] * pages
-        self._free = list(reversed(range(pages)))
+        self._users = [0] * len(self._memory)
+        self._free: list[int] = []
+        self._open = 0
+        self._resize(0)
+        self._asked = self._resting = self._open
 
     @property
-    def free_pages(self) -> int:
-        return len(self._free)
+    def used_pages(self) -> int:
+        return self._open - len(self._free)
 
     @property
     def page_bytes(self) -> int:
@@ -53,25 +59,54 @@ class Cache:
     def layer(self, index: int) -> Tensor:
         return self._memory[:, index].view(torch.float16)
 
-    def fork(self, sequence: CachedSequence) -> CachedSequence:
-        """A sequence with the same past. The two share pages until one of them writes."""
-        pages = sequence.pages[: pages_for(sequence.length)]
+    def fork(self, sequence: CachedSequence | None, length: int) -> CachedSequence:
+        """A sequence with the same start. The two share pages until one of them writes."""
+        pages = sequence.pages[: pages_for(length)] if sequence else []
         for page in pages:
             self._users[page] += 1
-        return CachedSequence(pages, sequence.length)
+        return CachedSequence(pages, length)
+
+    def own_pages(self, sequence: CachedSequence) -> int:
+        return sum(self._users[page] == 1 for page in sequence.pages)
 
     def shortfall(self, sequence: CachedSequence, rows: int) -> int:
-        """The pages that `reserve` would lack."""
+        """The pages by which `reserve` would have to grow the cache."""
         new = max(pages_for(sequence.length + rows) - len(sequence.pages), 0)
         return max(new + self._shares_last_page(sequence) - len(self._free), 0)
 
+    def can_grow(self, pages: int) -> bool:
+        return self._open + pages <= len(self._memory)
+
+    def smaller_size(self, needed: int) -> int | None:
+        """The pages to shrink to, if that is worth moving weights for."""
+        pages = self._roomy(needed)
+        is_worth_it = pages == self._resting < self._asked or pages < 0.7 * self._asked
+        return pages if is_worth_it else None
+
+    def shrink(self, pages: int, sequences: Iterable[CachedSequence]) -> None:
+        """Move the pages of `sequences`, which are all there are, below `pages`."""
+        moved: dict[int, int] = {}
+        for sequence in sequences:
+            for at, page in enumerate(sequence.pages):
+                if page >= pages:
+                    if page not in moved:
+                        moved[page] = self._copy_of(page)
+                        self._users[moved[page]] = 0
+                    self._users[moved[page]] += 1
+                    self._users[page] -= 1
+                    sequence.pages[at] = moved[page]
+        assert not any(self._users[pages:])
+        self._free, self._open = sorted(page for page in self._free if page < pages), pages
+        self._resize(pages)
+
     def reserve(self, sequence: CachedSequence, rows: int) -> None:
         """Give the sequence pages of its own for `rows` more rows."""
+        if lacking := self.shortfall(sequence, rows):
+            self._resize(self._roomy(self._open + lacking))
         if self._shares_last_page(sequence):
             partial = sequence.length // PAGE_TOKENS
             shared = sequence.pages[partial]
-            sequence.pages[partial] = self._take()
-            self._memory[sequence.pages[partial]] = self._memory[shared]
+            sequence.pages[partial] = self._copy_of(shared)
             self._users[shared] -= 1
         while len(sequence.pages) * PAGE_TOKENS < sequence.length + rows:
             sequence.pages.append(self._take())
@@ -97,7 +132,7 @@ class Cache:
             page = sequence.pages.pop()
             self._users[page] -= 1
             if not self._users[page]:
-                self._free.append(page)
+                heapq.heappush(self._free, page)
 
     def export(self, sequence: CachedSequence) -> Iterator[Tensor]:
         """Copies in RAM of its pages, without whatever lies past its end."""
@@ -131,8 +166,22 @@ class Cache:
         page, slot = divmod(sequence.length + row, PAGE_TOKENS)
         return sequence.pages[page], slot
 
+    def _roomy(self, pages: int) -> int:
+        """Growing stops the ring, so it is done in strides."""
+        return min(max(pages + max(pages // 4, _LEAST_STRIDE), self._resting), len(self._memory))
+
+    def _resize(self, pages: int) -> None:
+        given = min(self._make_room(pages * self.page_bytes) // self.page_bytes, len(self._memory))
+        self._free += range(self._open, given)
+        self._open, self._asked = given, pages
+
+    def _copy_of(self, page: int) -> int:
+        copy = self._take()
+        self._memory[copy] = self._memory[page]
+        return copy
+
     def _take(self) -> int:
         assert self._free, "the pass needs more cache than was planned"
-        page = self._free.pop()
+        page = heapq.heappop(self._free)
         self._users[page] = 1
         return page

@@ -3,11 +3,13 @@
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from noria.base.progress import Progress, silent
+from noria.kernels.devices import Cpu
 from noria.model.transformer import Transformer
-from noria.planning.capacity import limits
+from noria.planning.capacity import FEW_ROWS, limits
 from noria.planning.plan import Plan
 from noria.planning.trees import ROW_LADDER
 from noria.streaming.link import Link, open_link
@@ -20,7 +22,7 @@ def load_transformer(
     device, capacity = plan.device, plan.capacity
     abandoned = threading.Event()
     with ExitStack() as on_failure, device.current():
-        weights = WeightStore(plan.layout, plan.placement, link or open_link(device))
+        weights = WeightStore(plan.layout, plan.placement, link or open_link(device), plan.reader)
         on_failure.callback(weights.close)
         label = f"Loading {plan.checkpoint.name}"
         with progress(label, weights.load_bytes, "bytes") as advance, ThreadPoolExecutor(1) as pool:
@@ -39,6 +41,11 @@ def load_transformer(
                 sizes = [rows for rows in ROW_LADDER if rows < most] + [most]
                 device.prepare(backend, partial(model.rehearse, sizes), progress)
                 loading.result()
+                if model.mixture:
+                    on_failure.callback(model.mixture.close)
+                    few = replace(limits(plan.checkpoint.config, capacity), rows=FEW_ROWS)
+                    cpu = Cpu(device.threads).open(few, progress) if plan.cpu_experts else None
+                    model.mixture.start(cpu)
             finally:
                 abandoned.set()
         on_failure.pop_all()

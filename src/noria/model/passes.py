@@ -85,7 +85,7 @@ class Describer:
         for pieces in _cut(segments, self._capacity.chunk_rows):
             tokens: list[int] = []
             owners, described = [], []
-            tables = np.zeros((len(pieces), self._capacity.pages), np.int32)
+            tables = np.zeros((len(pieces), self._capacity.sequence_pages), np.int32)
             for owner, (number, first, count) in enumerate(pieces):
                 segment, start = segments[number], segments[number].sequence.length
                 described += [len(tokens), count, start + first, start + segment.chain_length]

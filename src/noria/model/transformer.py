@@ -1,6 +1,6 @@
 """The forward pass: `embed`, the layers, `head`. One function serves every family and device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,11 @@ from noria.formats.checkpoint import TensorInfo
 from noria.formats.config import Layer
 from noria.formats.reading import read_vector
 from noria.kernels.interface import Attention, Backend, Matrix, Rows
+from noria.kernels.replays import MOST_KEPT, Replays
 from noria.model.adapters import LowRank
 from noria.model.cache import Cache, CachedSequence
+from noria.model.mixture import Mixture
 from noria.model.passes import Chunk, Describer, Segment
-from noria.model.replays import Replays
 from noria.planning.capacity import LOGIT_ROWS, page_layout, workspace
 from noria.planning.plan import Plan
 from noria.streaming.store import WeightStore, as_matrix
@@ -31,8 +32,9 @@ class Transformer:
         self.config = config = plan.checkpoint.config
         self.device = device = torch.device(plan.device.name)
         page = page_layout(config, plan.capacity.cache_types)
-        self.cache = Cache(page, len(config.layers), plan.capacity.pages, device)
-        self._replays = Replays(backend)
+        pages = weights.arena[: plan.capacity.pages * len(config.layers) * page.size_bytes]
+        self.cache = Cache(page, len(config.layers), pages, weights.make_room)
+        self._replays = Replays(backend.capture, MOST_KEPT + 16 * len(plan.layout.experts))
         sizes = workspace(plan.checkpoint, plan.capacity)
         self._adapters = LowRank(plan.adapters, sizes.low_rank, device)
         self._describer = Describer(plan.capacity, sizes, device)
@@ -41,8 +43,12 @@ class Transformer:
         self._branch = torch.empty(sizes.branch, device=device).view(-1, config.width)
         self._logits = torch.empty(sizes.logits, device=device).view(LOGIT_ROWS, -1)
         self._counting = torch.arange(plan.capacity.chunk_rows, dtype=torch.int32, device=device)
-        self._vectors = {info.name: self._load_vector(info) for info in plan.layout.vectors}
+        vectors = (info for info in plan.layout.vectors if len(info.shape) == 1)
+        self._vectors = {info.name: self._load_vector(info) for info in vectors}
         self._attention = [self._attention_of(*each) for each in enumerate(config.layers)]
+        self.mixture: Mixture | None = None
+        if weights.experts:
+            self.mixture = Mixture(plan, backend, weights.experts, self._wide, self._branch)
 
     def forward(self, segments: Sequence[Segment], advance: Advance | None = None) -> None:
         """Run a pass. Its rows are numbered through all segments; `head` gives their logits.
@@ -53,14 +59,17 @@ class Transformer:
             self.cache.reserve(segment.sequence, len(segment.tokens))
         chunks = self._describer.describe(segments)
         first = chunks[0]
-        is_small = len(chunks) == 1 and len(first.tokens) <= REPLAYED_ROWS
-        if self.plan.is_resident and is_small and not advance:
-            shape = (len(first.tokens), len(first.rows.segments), first.rows.longest)
+        is_small = len(chunks) == 1 and len(first.tokens) <= REPLAYED_ROWS and not advance
+        shape = (len(first.tokens), len(first.rows.segments), first.rows.longest)
+        if is_small and not self.weights.is_streaming and not self.mixture:
             self._replays.run(shape, partial(self._run_chunk, *self._embedding(first), first.rows))
             return
         for chunk in chunks:
             self._embed(*self._embedding(chunk), self._rows_of(chunk))
-        self._layers([(self._rows_of(chunk), chunk.rows) for chunk in chunks], advance)
+        if self.mixture:
+            self._mixed_layers(self.mixture, chunks, shape if is_small else None, advance)
+        else:
+            self._layers([(self._rows_of(chunk), chunk.rows) for chunk in chunks], advance)
 
     def forward_on_device(self, ids: Tensor, rows: Rows) -> None:
         """A small pass that the device itself describes, for a wholly resident model."""
@@ -93,12 +102,19 @@ class Transformer:
             x = self._rows_of(chunk)
             self._embed(stand_in(layout.embedding), chunk.ids, x)
             for index in kinds.values():
-                self._half_layer(index)(list(map(stand_in, layout.groups[index])), x, chunk.rows)
+                matrices = list(map(stand_in, layout.groups[index]))
+                if self.mixture and index % 2:
+                    self._route(index // 2, matrices * 2, x, self.mixture.routed[:count])
+                    self.mixture.rehearse(x)
+                else:
+                    self._half_layer(index)(matrices, x, chunk.rows)
             self._head(stand_in(layout.head), x[:LOGIT_ROWS])
 
     def close(self) -> None:
         self.weights.close()
         self.backend.close()
+        if self.mixture:
+            self.mixture.close()
 
     def _run_chunk(self, table: Matrix, ids: Tensor, rows: Rows) -> None:
         x = self._residual[: len(ids)]
@@ -126,6 +142,40 @@ class Transformer:
                     half_layer(matrices, x, rows)
             if advance:
                 advance(1)
+
+    def _mixed_layers(
+        self, mixture: Mixture, chunks: Sequence[Chunk], shape: Hashable, advance: Advance | None
+    ) -> None:
+        """The host needs each layer's choice of experts, so only what leads to it is replayed."""
+
+        def up_to_choice(layer: int) -> None:
+            first = 2 * layer
+            groups = self.plan.layout.groups[first : first + 2 * mixture.routers(layer)]
+            attention, *routers = (self.weights.residents(g) for g in (groups[0], *groups[1::2]))
+            for chunk in chunks:
+                x = self._rows_of(chunk)
+                self._attend(layer, attention, x, chunk.rows)
+                routed = mixture.routed[chunk.first_row :][: len(x)]
+                self._route(layer, [router for (router,) in routers], x, routed)
+
+        x = self._residual[: chunks[-1].first_row + len(chunks[-1].tokens)]
+        for layer in range(len(self.config.layers)):
+            if shape:
+                self._replays.run((layer, shape), partial(up_to_choice, layer))
+            else:
+                up_to_choice(layer)
+            if advance:
+                advance(1)
+            mixture.apply(layer, x)
+            if advance:
+                advance(1)
+
+    def _route(self, layer: int, routers: list[Matrix], x: Tensor, routed: Tensor) -> None:
+        inputs, logits = routed[:, : x.shape[1]], routed[:, x.shape[1] :]
+        weight = self._vectors[f"blk.{layer}.ffn_norm.weight"]
+        self.backend.norm(x, weight, self.config.norm_epsilon, inputs)
+        named = {f"blk.{at}.ffn_gate_inp": each for at, each in enumerate(routers, layer)}
+        self._project(self.backend.operand(inputs), named, logits)
 
     def _half_layer(self, index: int) -> Callable[[list[Matrix], Tensor, Rows], None]:
         return partial(self._feed_forward if index % 2 else self._attend, index // 2)
@@ -195,7 +245,7 @@ class Transformer:
         return self.backend.normed(x, self._vectors[norm + ".weight"], self.config.norm_epsilon)
 
     def _norm(self, x: Tensor, norm: str) -> None:
-        self.backend.norm(x, self._vectors[norm + ".weight"], self.config.norm_epsilon)
+        self.backend.norm(x, self._vectors[norm + ".weight"], self.config.norm_epsilon, x)
 
     def _rows_of(self, chunk: Chunk) -> Tensor:
         return self._residual[chunk.first_row : chunk.first_row + len(chunk.tokens)]
@@ -216,4 +266,5 @@ class Transformer:
             frequencies=torch.tensor(frequencies, dtype=torch.float32, device=self.device),
             adjacent=bool(rope and rope.adjacent),
             magnitude=rope.magnitude if rope else 1.0,
+            sinks=self._vectors.get(f"blk.{index}.attn_sinks.weight"),
         )

@@ -5,14 +5,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from noria.base.errors import NoriaError
-from noria.base.units import MIB
+from noria.base.units import MIB, round_up
 from noria.formats.checkpoint import Checkpoint
 from noria.formats.config import Config
 from noria.kernels.interface import PAGE_TOKENS, Limits
-from noria.kernels.pages import SCALED, CacheTypes, PageLayout
+from noria.kernels.pages import SCALED, CacheTypes, PageLayout, pages_for
 
 LOGIT_ROWS = 32
 """The head takes this many rows at a time."""
+MOST_PASS_ROWS = 8192
+"""Such a pass is bound by arithmetic, and a longer one would only need more memory."""
+SHARED_PASS_CHUNKS = 4
+"""Where others may arrive, a long prompt is read in passes of this many chunks."""
+FEW_ROWS = 32
+"""With experts, the CPU may help in passes up to this size."""
 MOST_WIDE_BYTES = 256 * MIB
 DRAFT_LEVELS = 32
 """A draft model grows a tree in at most this many passes."""
@@ -38,7 +44,12 @@ class Capacity:
 
     @property
     def pages(self) -> int:
-        return math.ceil(self.cache_tokens / PAGE_TOKENS)
+        return pages_for(self.cache_tokens)
+
+    @property
+    def sequence_pages(self) -> int:
+        """The most that one sequence and its tree take."""
+        return min(pages_for(self.context + self.tree_rows), self.pages)
 
 
 def chunk_rows(config: Config, most: int) -> int:
@@ -54,11 +65,17 @@ class Workspace(NamedTuple):
     wide: int
     """Queries, keys and values; or gate and up; or embedding rows on their way in."""
     branch: int
-    """A layer's output, where it is normed before it joins the residual stream."""
+    """A layer's output, where it is normed before it joins the residual stream; or experts'."""
+    routed: int
+    """With experts: each row's input to them, and its logits from two routers."""
     low_rank: int
     logits: int
     description: int
     ancestry: int
+
+
+def routed_width(config: Config) -> int:
+    return config.width + round_up(2 * config.experts.count, 16) if config.experts else 0
 
 
 def workspace(checkpoint: Checkpoint, capacity: Capacity) -> Workspace:
@@ -69,10 +86,11 @@ def workspace(checkpoint: Checkpoint, capacity: Capacity) -> Workspace:
     return Workspace(
         residual=capacity.pass_rows * config.width,
         wide=rows * max(qkv_width, 2 * config.hidden_width, config.width + 32),
-        branch=rows * config.width if has_post_norms else 0,
+        branch=rows * config.width if has_post_norms or config.experts else 0,
+        routed=capacity.pass_rows * routed_width(config),
         low_rank=rows * 3 * capacity.adapter_rank,
         logits=LOGIT_ROWS * config.vocabulary_size,
-        description=3 * capacity.pass_rows + segments * (4 + capacity.pages),
+        description=3 * capacity.pass_rows + segments * (4 + capacity.sequence_pages),
         ancestry=capacity.pass_rows * (capacity.tree_rows // 4 + 1),
     )
 
@@ -88,7 +106,7 @@ def page_layout(config: Config, types: CacheTypes) -> PageLayout:
 
 def cache_bytes(config: Config, types: CacheTypes, tokens: int) -> int:
     page_bytes = len(config.layers) * page_layout(config, types).size_bytes
-    return math.ceil(tokens / PAGE_TOKENS) * page_bytes
+    return pages_for(tokens) * page_bytes
 
 
 def limits(config: Config, capacity: Capacity) -> Limits:
@@ -98,5 +116,6 @@ def limits(config: Config, capacity: Capacity) -> Limits:
         inputs=max(*widths, capacity.adapter_rank),
         heads=config.heads,
         head_width=config.head_width,
-        keys=capacity.pages * PAGE_TOKENS,
+        keys=capacity.sequence_pages * PAGE_TOKENS,
+        used_experts=config.experts.used if config.experts else 0,
     )

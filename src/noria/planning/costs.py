@@ -3,6 +3,7 @@
 from functools import cache, partial
 from typing import NamedTuple
 
+from noria.planning.capacity import FEW_ROWS
 from noria.planning.placement import Tier
 from noria.planning.plan import Plan
 from noria.planning.rates import Rates
@@ -11,6 +12,8 @@ from noria.planning.trees import Shape, best_shape, expected_tokens
 KERNEL_EFFICIENCY = 0.75
 """The share of a device's memory rate and arithmetic that kernels are taken to reach."""
 LAYER_SECONDS = 40e-6
+ROUTED_LAYER_COST = 3
+"""A layer with experts waits for the host."""
 CHOOSING_SECONDS = 400e-6
 """A draft level's selection of nodes."""
 
@@ -23,13 +26,13 @@ class Forecast(NamedTuple):
 
 def limit_seconds(plan: Plan, rates: Rates, rows: int) -> dict[str, float]:
     """What each resource alone would need for one pass, at its full rate."""
-    from_disk = plan.streamed_bytes(Tier.DISK)
+    from_disk, from_ram = (plan.streamed_bytes(tier, rows) for tier in (Tier.DISK, Tier.RAM))
     is_quantised = plan.layout.groups[0][0].type.block_weights > 1
     flops = rates.flops * (plan.device.quantised_speedup if is_quantised else 1)
     return {
         "disk": from_disk / rates.disk,
-        "link": (from_disk + plan.streamed_bytes(Tier.RAM)) / rates.link if rates.link else 0.0,
-        "memory": plan.layout.bytes_per_pass / rates.memory,
+        "link": (from_disk + from_ram) / rates.link if rates.link else 0.0,
+        "memory": plan.layout.bytes_used(rows) / rates.memory,
         "arithmetic": 2 * plan.layout.layer_weights * rows / flops,
     }
 
@@ -38,7 +41,14 @@ def pass_seconds(plan: Plan, rates: Rates, rows: int) -> float:
     limits = limit_seconds(plan, rates, rows)
     kernels = (limits["memory"] + limits["arithmetic"]) / KERNEL_EFFICIENCY
     launches = len(plan.checkpoint.config.layers) * LAYER_SECONDS
-    return max(limits["disk"], limits["link"], kernels + launches)
+    if not plan.layout.experts or rows > FEW_ROWS:
+        return max(limits["disk"], limits["link"], kernels + launches)
+    # A layer's experts are known only as it begins, so little of their journey is hidden.
+    moving = limits["link"]
+    if plan.cpu_experts and moving:
+        on_cpu = plan.streamed_bytes(Tier.RAM, rows) / rates.ram
+        moving = moving * on_cpu / (moving + on_cpu)
+    return limits["disk"] + moving + kernels + ROUTED_LAYER_COST * launches
 
 
 def assumed_miss(target: Plan, draft: Plan) -> float:

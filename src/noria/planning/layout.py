@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from noria.base.units import round_up
@@ -12,9 +13,10 @@ ALIGNMENT = 4096
 """Direct reads need their offset, length and address to be multiples of this."""
 ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
 FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
+ROUTER = ("ffn_gate_inp",)
 
 Group: TypeAlias = tuple[TensorInfo, ...]
-"""Matrices that are needed at the same time: half a layer."""
+"""Matrices that are needed at the same time: half a layer, or an expert."""
 
 
 @dataclass(frozen=True)
@@ -24,20 +26,35 @@ class Layout:
     embedding: TensorInfo
     """The same as `head` where the two are tied."""
     vectors: tuple[TensorInfo, ...]
+    experts: tuple[tuple[Group, ...], ...] = ()
+    """For each layer. Its second group is then the router alone."""
+    used_experts: int = 0
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Layout":
-        tensors = checkpoint.tensors
-        embedding = tensors["token_embd.weight"]
+        tensors, experts = checkpoint.tensors, checkpoint.config.experts
+        embedding, layers = tensors["token_embd.weight"], range(len(checkpoint.config.layers))
+
+        def group(layer: int, roles: tuple[str, ...], expert: str = "") -> Group:
+            return tuple(tensors[f"blk.{layer}.{role}{expert}.weight"] for role in roles)
+
+        halves = (ATTENTION, ROUTER if experts else FEED_FORWARD)
         return cls(
-            groups=tuple(
-                tuple(tensors[f"blk.{layer}.{role}.weight"] for role in roles)
-                for layer in range(len(checkpoint.config.layers))
-                for roles in (ATTENTION, FEED_FORWARD)
-            ),
+            groups=tuple(group(layer, roles) for layer in layers for roles in halves),
             head=tensors.get("output.weight", embedding),
             embedding=embedding,
-            vectors=tuple(info for info in tensors.values() if len(info.shape) == 1),
+            vectors=tuple(
+                info
+                for name, info in tensors.items()
+                if len(info.shape) == 1 or name.endswith("bias")
+            ),
+            experts=tuple(
+                tuple(group(layer, FEED_FORWARD, f".{number}") for number in range(experts.count))
+                for layer in layers
+            )
+            if experts
+            else (),
+            used_experts=experts.used if experts else 0,
         )
 
     @property
@@ -49,13 +66,27 @@ class Layout:
         untied = [] if self.embedding is self.head else [self.embedding]
         return [*self.layer_matrices, self.head, *untied]
 
-    @property
-    def bytes_per_pass(self) -> int:
-        return sum(info.size for info in (*self.layer_matrices, self.head))
+    @cached_property
+    def expert_bytes(self) -> int:
+        return sum(len(each) * info.size for each in self.experts for info in each[0])
 
-    @property
+    def chosen_share(self, rows: int) -> float:
+        """The part of all experts that a pass uses, if rows choose evenly and independently."""
+        return 1 - (1 - self.used_experts / len(self.experts[0])) ** rows if self.experts else 0.0
+
+    def bytes_used(self, rows: int) -> int:
+        always = sum(info.size for info in (*self.layer_matrices, self.head))
+        return always + round(self.chosen_share(rows) * self.expert_bytes)
+
+    @cached_property
+    def bytes_per_pass(self) -> int:
+        return self.bytes_used(1)
+
+    @cached_property
     def layer_weights(self) -> int:
-        return sum(math.prod(info.shape) for info in self.layer_matrices)
+        """Those that one row meets."""
+        used = [info for each in self.experts for info in each[0] * self.used_experts]
+        return sum(math.prod(info.shape) for info in (*self.layer_matrices, *used))
 
 
 def footprint(info: TensorInfo) -> int:

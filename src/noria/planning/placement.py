@@ -1,11 +1,13 @@
 """Which tier holds each matrix: a pure function of sizes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
-from noria.base.units import MIB
+from noria.base.units import MIB, round_up
 from noria.formats.checkpoint import TensorInfo
+from noria.planning.experts import Slots, least_slots, slots_within
 from noria.planning.layout import ALIGNMENT, Layout, footprint
 
 STAGING_SLOTS = 16
@@ -21,14 +23,31 @@ class Tier(StrEnum):
     DISK = "disk"
 
 
+class CacheSizes(NamedTuple):
+    """In bytes. Weights give way as the cache grows from the one to the other."""
+
+    least: int = 0
+    most: int = 0
+
+
 @dataclass(frozen=True)
 class Placement:
+    """While the cache is small."""
+
     home: Tier
     """Where the arithmetic happens. Matrices in any other tier are streamed."""
     tiers: Mapping[str, Tier]
     ring_bytes: int
     staging_bytes: int
     """Pinned RAM through which the disk reaches the GPU."""
+    cache_bytes: int
+    arena_bytes: int
+    """The cache, the ring, `yielding` and the experts' slots, as `elastic.py` draws them."""
+    yielding: tuple[TensorInfo, ...] = ()
+    """Resident matrices, in the order in which they give way to the cache."""
+    refuge_bytes: int = 0
+    """RAM that takes them in then. The rest is read from the disk."""
+    experts: Slots = field(default_factory=Slots)
 
     def bytes_in(self, tier: Tier, tensors: Iterable[TensorInfo]) -> int:
         return sum(info.size for info in tensors if self.tiers[info.name] is tier)
@@ -41,9 +60,22 @@ def total_footprint(tensors: Iterable[TensorInfo]) -> int:
     return sum(map(footprint, tensors))
 
 
-def least_room(layout: Layout) -> int:
-    """The head, which is always resident, and a ring for one group."""
-    return footprint(layout.head) + max(map(total_footprint, layout.groups))
+def _always_resident(layout: Layout) -> list[TensorInfo]:
+    return [layout.head, *(layout.layer_matrices if layout.experts else ())]
+
+
+def _least_moving(layout: Layout) -> int:
+    return sum(least_slots(layout)) or max(map(total_footprint, layout.groups))
+
+
+def least_room(layout: Layout, cache_bytes: int = 0) -> int:
+    """The full cache, what is always resident, and room for one group or one row's experts."""
+    fixed = total_footprint(_always_resident(layout))
+    return round_up(cache_bytes, ALIGNMENT) + fixed + _least_moving(layout)
+
+
+def least_host_room(layout: Layout) -> int:
+    return LEAST_STAGING + sum(least_slots(layout))
 
 
 def spread(tensors: Sequence[TensorInfo], room: int) -> set[str]:
@@ -86,36 +118,80 @@ def _split_room(layout: Layout, room: int, most_resident: int) -> tuple[set[str]
     return resident, ring
 
 
+def _evenly(tensors: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    """In an order of which any start is spread over them all: by their numbers' bits, reversed."""
+    return tuple(tensors[i] for i in sorted(range(len(tensors)), key=lambda i: f"{i:032b}"[::-1]))
+
+
+def _staging_bytes(layout: Layout, host_room: int) -> int:
+    spare = host_room - sum(least_slots(layout))
+    wanted = min(spare // 4, total_footprint(layout.layer_matrices) // 4, MOST_STAGING)
+    return max(wanted - wanted % (STAGING_SLOTS * ALIGNMENT), LEAST_STAGING)
+
+
 def place(
-    layout: Layout, room: int, host_room: int | None, resident_layers: int | None = None
+    layout: Layout,
+    room: int,
+    host_room: int | None,
+    cache: CacheSizes,
+    resident_layers: int | None = None,
 ) -> Placement:
     """Fill `room` where the arithmetic happens, then `host_room`; the rest stays on disk.
 
-    `host_room` is None without a GPU. `room` is at least `least_room(layout)`.
+    `host_room` is None without a GPU. Neither is less than its least.
     """
-    assert room >= least_room(layout)
+    assert room >= least_room(layout, cache.most)
+    assert host_room is None or host_room >= least_host_room(layout)
     home = Tier.RAM if host_room is None else Tier.VRAM
-    matrices = layout.layer_matrices
-    room -= footprint(layout.head)
-    most_resident = room
-    if resident_layers is not None:
-        most_resident = total_footprint(matrices) * 2 * resident_layers // len(layout.groups)
-    resident, ring_bytes = _split_room(layout, room, most_resident)
-    streamed = [info for info in matrices if info.name not in resident]
+    least, most = (round_up(size, ALIGNMENT) for size in cache)
+    room = room // ALIGNMENT * ALIGNMENT - total_footprint(_always_resident(layout))
+    staging_bytes = 0 if host_room is None else _staging_bytes(layout, host_room)
+    ram = 0 if host_room is None else host_room - staging_bytes
 
-    if host_room is None:
-        staging_bytes, in_ram = 0, set()
-        spare_ram = 0 if streamed else room - total_footprint(matrices)
+    matrices = [] if layout.experts else layout.layer_matrices
+    resident: set[str] = set()
+    ring_bytes, slots = 0, Slots()
+    if layout.experts:
+        most_slots = None if resident_layers is None else resident_layers * len(layout.experts[0])
+        slots = _expert_slots(layout, room - least, room - most, ram, most_slots)
     else:
-        assert host_room >= LEAST_STAGING
-        wanted = min(host_room // 4, total_footprint(matrices) // 4, MOST_STAGING)
-        staging_bytes = max(wanted - wanted % (STAGING_SLOTS * ALIGNMENT), LEAST_STAGING)
-        in_ram = spread(streamed, host_room - staging_bytes)
-        spare_ram = host_room - staging_bytes - total_footprint(streamed)
+        most_resident = room
+        if resident_layers is not None:
+            most_resident = total_footprint(matrices) * 2 * resident_layers // len(layout.groups)
+        resident, ring_bytes = _split_room(layout, room - least, most_resident)
+    staying = [info for info in matrices if info.name in resident]
+    streamed = [info for info in matrices if info.name not in resident]
+    in_ram = spread(streamed, ram)
+    spare = room - least - ring_bytes - total_footprint(staying) - sum(slots.home)
+
+    # A pass reads only a few rows of the embedding, so it is the last to get any memory.
+    embedding = 0 if layout.embedding is layout.head else footprint(layout.embedding)
+    ram -= total_footprint(streamed) + sum(slots.host)
+    if host_room is not None and embedding <= ram:
+        in_ram.add(layout.embedding.name)
+        ram -= embedding
+    elif host_room is None and embedding <= min(spare, room - most - _least_moving(layout)):
+        in_ram.add(layout.embedding.name)
+        room, spare = room - embedding, spare - embedding
 
     tiers = dict.fromkeys((info.name for info in layout.matrices), Tier.DISK)
-    # A pass reads only a few rows of the embedding, so it is the last to get any memory.
-    if footprint(layout.embedding) <= spare_ram:
-        in_ram.add(layout.embedding.name)
-    tiers |= dict.fromkeys(in_ram, Tier.RAM) | dict.fromkeys([*resident, layout.head.name], home)
-    return Placement(home, tiers, ring_bytes, staging_bytes)
+    tiers |= dict.fromkeys(in_ram, Tier.RAM)
+    tiers |= dict.fromkeys([*resident, *(info.name for info in _always_resident(layout))], home)
+    if least + spare >= most:
+        arena_bytes = most + ring_bytes + sum(slots.home)
+        return Placement(home, tiers, ring_bytes, staging_bytes, most, arena_bytes, experts=slots)
+    # The other half of the spare RAM is for past conversations.
+    refuge_bytes = max(min(ram // 2, total_footprint(staying)), 0)
+    return Placement(
+        home, tiers, ring_bytes, staging_bytes, least + spare, room,
+        _evenly(staying), refuge_bytes, slots,
+    )  # fmt: skip
+
+
+def _expert_slots(layout: Layout, room: int, least_room: int, ram: int, most: int | None) -> Slots:
+    """`room` shrinks to `least_room` as the cache grows."""
+    home, kept = slots_within(layout, room, most), slots_within(layout, least_room, most)
+    count = len(layout.experts) * len(layout.experts[0])
+    # RAM keeps a copy of all that may be evicted. Else it is a way in, and a refuge.
+    wanted = count if len(home) < count else count - len(kept)
+    return Slots(home, slots_within(layout, ram, wanted))

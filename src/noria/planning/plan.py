@@ -1,7 +1,9 @@
 """Count everything that a model needs, and fit it into a budget. Nothing is allocated here."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from noria.base.errors import NoriaError
@@ -13,6 +15,8 @@ from noria.kernels.pages import CacheTypes
 from noria.planning.adapters import Adapters
 from noria.planning.capacity import (
     DRAFT_LEVELS,
+    MOST_PASS_ROWS,
+    SHARED_PASS_CHUNKS,
     Capacity,
     cache_bytes,
     chunk_rows,
@@ -20,19 +24,25 @@ from noria.planning.capacity import (
     limits,
     workspace,
 )
-from noria.planning.layout import Layout
+from noria.planning.experts import shares
+from noria.planning.layout import ALIGNMENT, Layout
 from noria.planning.placement import (
-    LEAST_STAGING,
+    CacheSizes,
     Placement,
     Tier,
+    least_host_room,
     least_room,
     place,
     total_footprint,
 )
 
-DEFAULT_CONTEXTS = (8192, 4096, 2048, 1024, 512)
+DEFAULT_CONTEXTS = (32_768, 16_384, 8192, 4096, 2048, 1024, 512)
+RESTING_TOKENS = 1024
+"""The cache that displaces weights from the start."""
+DRAFT_CONTEXT = 8192
+"""A draft's cache does not give its memory back, so a draft sees only the end of a longer text."""
 PREFIX_CACHES = 4
-"""Past conversations get spare RAM up to this many times the size of the cache."""
+"""Past conversations get spare RAM up to this many times the size of the full cache."""
 
 
 class BudgetError(NoriaError):
@@ -61,7 +71,8 @@ class Demand:
     tree_rows: int = 0
     sequences: int = 1
     contexts: int = 1
-    """The cache, which all sequences share, holds this many full contexts."""
+    """The cache, which all sequences share, holds at least this many full contexts."""
+    pass_rows: int = MOST_PASS_ROWS
     cache_types: CacheTypes = field(default_factory=CacheTypes)
     """The target's. A draft's cache is always f16."""
     cache_folder: Path | None = None
@@ -85,62 +96,87 @@ class Plan:
     prefix_ram: int = 0
     """RAM for the keys and values of past conversations, taken only as they come."""
     cache_folder: Path | None = None
+    reader: str = "auto"
+    cpu_experts: bool = False
+
+    def expert_bytes(self, tier: Tier) -> int:
+        """Those that no nearer tier holds."""
+        total, home = self.layout.expert_bytes, self.placement.home
+        if not total:
+            return 0
+        at_home, in_ram = (round(total * s) for s in shares(self.layout, self.placement.experts))
+        in_ram = min(in_ram, total - at_home)
+        return {Tier.DISK: total - at_home - in_ram, Tier.RAM: in_ram, home: at_home}.get(tier, 0)
 
     def weight_bytes(self, tier: Tier) -> int:
         vectors = self.layout.vectors if tier is self.placement.home else ()
-        return self.placement.bytes_in(tier, self.layout.matrices) + sum(v.size for v in vectors)
+        matrices = self.placement.bytes_in(tier, self.layout.matrices)
+        return matrices + sum(v.size for v in vectors) + self.expert_bytes(tier)
 
-    def streamed_bytes(self, tier: Tier) -> int:
-        """What one pass fetches from `tier`."""
-        return self.placement.bytes_in(tier, self.placement.streamed(self.layout.layer_matrices))
+    def streamed_bytes(self, tier: Tier, rows: int = 1) -> int:
+        """What one pass fetches from `tier`. For experts, if all are chosen equally often."""
+        if tier is self.placement.home:
+            return 0
+        experts = round(self.expert_bytes(tier) * self.layout.chosen_share(rows))
+        return self.placement.bytes_in(tier, self.layout.layer_matrices) + experts
 
     @property
     def is_resident(self) -> bool:
-        return not self.placement.ring_bytes
+        return not any(map(self.streamed_bytes, Tier))
+
+    @property
+    def has_free_rows(self) -> bool:
+        """A pass waits for the same weights whatever its size."""
+        return bool(self.placement.ring_bytes)
 
     @property
     def is_bound_by_launches(self) -> bool:
-        """A small pass then takes several times longer until its graph has been captured."""
-        return self.is_resident and not self.device.is_synchronous
+        """A small pass then takes several times longer until its graphs have been captured."""
+        return not self.has_free_rows and not self.device.is_synchronous
 
     @property
     def home_bytes(self) -> int:
         """All that is allocated where the arithmetic happens."""
-        home, tiers = self.placement.home, self.placement.tiers
-        resident = total_footprint(m for m in self.layout.matrices if tiers[m.name] is home)
-        return resident + self.placement.ring_bytes + sum(self.overheads.values())
+        placement = self.placement
+        resident = (m for m in self.layout.matrices if placement.tiers[m.name] is placement.home)
+        fixed = total_footprint(resident) - total_footprint(placement.yielding)
+        return fixed + placement.arena_bytes + sum(self.overheads.values())
 
     @property
     def ram_bytes(self) -> int:
-        if self.placement.home is Tier.RAM:
+        placement = self.placement
+        if placement.home is Tier.RAM:
             return self.home_bytes
-        in_ram = (m for m in self.layout.matrices if self.placement.tiers[m.name] is Tier.RAM)
-        return total_footprint(in_ram) + self.placement.staging_bytes
+        in_ram = (m for m in self.layout.matrices if placement.tiers[m.name] is Tier.RAM)
+        beside = placement.staging_bytes + placement.refuge_bytes + sum(placement.experts.host)
+        return total_footprint(in_ram) + beside
 
 
-def _overheads(checkpoint: Checkpoint, device: Device, capacity: Capacity) -> dict[str, int]:
-    config = checkpoint.config
-    vectors = sum(4 * info.shape[0] + 512 for info in Layout.of(checkpoint).vectors)
+def _overheads(
+    checkpoint: Checkpoint, layout: Layout, device: Device, capacity: Capacity
+) -> dict[str, int]:
+    vectors = sum(4 * math.prod(info.shape) + 512 for info in layout.vectors)
     buffers = 4 * sum(workspace(checkpoint, capacity))
-    return {
-        "cache": cache_bytes(config, capacity.cache_types, capacity.cache_tokens),
-        "workspace": buffers + vectors + device.scratch_bytes(limits(config, capacity)),
-    }
+    scratch = device.scratch_bytes(limits(checkpoint.config, capacity))
+    return {"workspace": buffers + vectors + scratch}
 
 
 def _plan_draft(draft: Checkpoint, device: Device, target: Capacity) -> Plan:
     """A draft is wholly resident, embedding included, so that it needs nothing from the host."""
     tree_rows, rows = DRAFT_LEVELS * draft_width(target.tree_rows), min(device.chunk_rows, 128)
-    capacity = Capacity(target.context, target.cache_tokens + tree_rows, rows, rows, tree_rows)
+    tokens = min(target.cache_tokens, DRAFT_CONTEXT)
+    capacity = Capacity(min(target.context, tokens), tokens + tree_rows, rows, rows, tree_rows)
     layout = Layout.of(draft)
     home = Tier.RAM if device.name == "cpu" else Tier.VRAM
     tiers = dict.fromkeys((info.name for info in layout.matrices), home)
-    placement = Placement(home, tiers, ring_bytes=0, staging_bytes=0)
-    overheads = _overheads(draft, device, capacity) | {"tree": tree_rows * (tree_rows + 2048)}
+    cache = round_up(cache_bytes(draft.config, CacheTypes(), capacity.cache_tokens), ALIGNMENT)
+    placement = Placement(home, tiers, 0, 0, cache_bytes=cache, arena_bytes=cache)
+    overheads = _overheads(draft, layout, device, capacity)
+    overheads["tree"] = tree_rows * (tree_rows + 2048)
     return Plan(draft, layout, device, capacity, placement, overheads)
 
 
-def _contexts(checkpoint: Checkpoint, budget: Budget, demand: Demand) -> list[int]:
+def _contexts(checkpoint: Checkpoint, most_bytes: int, demand: Demand) -> list[int]:
     """The context sizes to try, best first."""
     config = checkpoint.config
     if demand.context is not None:
@@ -154,8 +190,8 @@ def _contexts(checkpoint: Checkpoint, budget: Budget, demand: Demand) -> list[in
     switches = [layer.rope.long_after for layer in config.layers if layer.rope]
     least = demand.least_context
     most = min([config.trained_context, *(n for n in switches if n and n >= least)])
-    share = budget.room // 4
-    roomy = [n for n in DEFAULT_CONTEXTS if cache_bytes(config, demand.cache_types, n) <= share]
+    types = demand.cache_types
+    roomy = [n for n in DEFAULT_CONTEXTS if cache_bytes(config, types, n) <= most_bytes]
     least = round_up(least + demand.tree_rows, PAGE_TOKENS) if least else 0
     return [min(max(n, least), most) for n in roomy or DEFAULT_CONTEXTS[-1:]]
 
@@ -167,37 +203,58 @@ def make_plan(
     demand: Demand,
     draft: Checkpoint | None = None,
 ) -> Plan:
-    layout = Layout.of(checkpoint)
+    layout, config = Layout.of(checkpoint), checkpoint.config
     host_room = None if budget.vram is None else budget.ram
-    if host_room is not None and host_room < LEAST_STAGING:
-        raise _too_small(checkpoint, "RAM", host_room, LEAST_STAGING, "")
-    for context in _contexts(checkpoint, budget, demand):
+    if host_room is not None and host_room < least_host_room(layout):
+        raise _too_small(checkpoint, "RAM", host_room, least_host_room(layout), "")
+    # What is derived as it is read would be far too slow to stream, so it never gives way.
+    is_elastic = bool(layout.experts) or not any(info.derive for info in layout.layer_matrices)
+    share = budget.room // (2 if is_elastic else 8)
+    bytes_for = partial(cache_bytes, config, demand.cache_types)
+    for context in _contexts(checkpoint, share, demand):
         tokens = round_up(context, PAGE_TOKENS) * demand.contexts
+        for_all = max(tokens, round_up(context, PAGE_TOKENS) * demand.sequences)
+        chunk = min(for_all, chunk_rows(config, device.chunk_rows))
+        rows = min(max(tokens, min(for_all, SHARED_PASS_CHUNKS * chunk)), demand.pass_rows)
         capacity = Capacity(
-            context, tokens, tokens, min(tokens, chunk_rows(checkpoint.config, device.chunk_rows)),
+            context, max(tokens, min(for_all, _tokens(share, bytes_for))), rows, chunk,
             demand.tree_rows, demand.sequences, demand.adapters.rank, demand.cache_types,
         )  # fmt: skip
-        overheads = _overheads(checkpoint, device, capacity)
+        overheads = _overheads(checkpoint, layout, device, capacity)
         draft_plan = _plan_draft(draft, device, capacity) if draft else None
         if draft_plan:
             overheads["draft"] = draft_plan.home_bytes
         if demand.adapters.size:
             overheads["adapters"] = demand.adapters.size
         room = budget.room - sum(overheads.values())
-        if room >= least_room(layout):
-            placement = place(layout, room, host_room, demand.resident_layers)
-            if draft_plan:
-                staged = replace(draft_plan.placement, staging_bytes=placement.staging_bytes)
-                draft_plan = replace(draft_plan, placement=staged)
-            plan = Plan(
-                checkpoint, layout, device, capacity, placement, overheads,
-                demand.adapters, draft_plan, cache_folder=demand.cache_folder,
-            )  # fmt: skip
-            spare = min(budget.ram - plan.ram_bytes, PREFIX_CACHES * overheads["cache"])
-            return replace(plan, prefix_ram=spare)
-    least = sum(overheads.values()) + least_room(layout)
+        if room < least_room(layout, bytes_for(tokens)):
+            continue
+        most = min(capacity.cache_tokens, _tokens(room - least_room(layout, ALIGNMENT), bytes_for))
+        most = max(most, tokens)
+        resting = min(RESTING_TOKENS, most) if is_elastic else most
+        sizes = CacheSizes(bytes_for(resting), bytes_for(most))
+        placement = place(layout, room, host_room, sizes, demand.resident_layers)
+        if not placement.ring_bytes and not layout.experts:
+            # Waiting for room is quicker than streaming a model that was resident.
+            most = max(min(most, _tokens(placement.cache_bytes, bytes_for)), tokens)
+        if draft_plan:
+            staged = replace(draft_plan.placement, staging_bytes=placement.staging_bytes)
+            draft_plan = replace(draft_plan, placement=staged, reader=demand.reader)
+        plan = Plan(
+            checkpoint, layout, device, replace(capacity, cache_tokens=most), placement, overheads,
+            demand.adapters, draft_plan, 0, demand.cache_folder, demand.reader,
+            cpu_experts=demand.cpu_experts and bool(placement.experts.host),
+        )  # fmt: skip
+        spare = min(budget.ram - plan.ram_bytes, PREFIX_CACHES * bytes_for(most))
+        return replace(plan, prefix_ram=spare)
+    least = sum(overheads.values()) + least_room(layout, bytes_for(tokens))
     detail = f" with a context of {context:,} tokens" + (f" and {draft.name}" if draft else "")
     raise _too_small(checkpoint, "RAM" if host_room is None else "VRAM", budget.room, least, detail)
+
+
+def _tokens(size: int, bytes_for: Callable[[int], int]) -> int:
+    """What the whole pages in `size` bytes hold."""
+    return size // bytes_for(PAGE_TOKENS) * PAGE_TOKENS
 
 
 def _too_small(

@@ -1,11 +1,13 @@
 """The way from RAM to the GPU: a queue of copies that runs beside the queue of arithmetic."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from noria.base.errors import NoriaError
 from noria.kernels.devices import Device, Gpu
 
 
@@ -20,8 +22,11 @@ class Link(Protocol):
     def pin(self, host: Tensor) -> bool:
         """Let copies read whole pages of RAM directly, until `close`. False if refused."""
 
+    def unpin(self, host: Tensor) -> None:
+        """No copy from it is still queued."""
+
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """Queue a copy from RAM."""
+        """Queue a copy of bytes from RAM, or back to it."""
 
     def copied(self) -> Event:
         """Mark the copies queued so far."""
@@ -41,9 +46,14 @@ class CudaLink:
         self._device = torch.device(device.name)
         # torch hands out streams from a small pool for each priority; graph capture uses the other.
         self._copies = torch.cuda.Stream(self._device, priority=-1)
-        self._pinned: list[Tensor] = []
+        self._pinned: dict[int, Tensor] = {}
         # The driver, unlike the runtime, leaves no last error behind for torch to trip over.
         self._driver = ctypes.CDLL("libcuda.so.1")
+        self._driver.cuMemcpyAsync.argtypes = [ctypes.c_uint64] * 4
+        self._context = ctypes.c_void_p()
+        self._driver.cuStreamGetCtx(
+            ctypes.c_void_p(self._copies.cuda_stream), ctypes.byref(self._context)
+        )
 
     def allocate(self, size: int) -> Tensor:
         memory = torch.empty(size, dtype=torch.uint8, device=self._device)
@@ -53,16 +63,21 @@ class CudaLink:
 
     def pin(self, host: Tensor) -> bool:
         address, size = ctypes.c_void_p(host.data_ptr()), ctypes.c_size_t(len(host))
-        with torch.cuda.stream(self._copies):
-            self._copies.query()  # Makes the context current on this thread.
-            if self._driver.cuMemHostRegister_v2(address, size, 0):
-                return False
-        self._pinned.append(host)
+        if self._call(self._driver.cuMemHostRegister_v2, address, size, 0):
+            return False
+        self._pinned[host.data_ptr()] = host
         return True
 
+    def unpin(self, host: Tensor) -> None:
+        self._call(self._driver.cuMemHostUnregister, ctypes.c_void_p(host.data_ptr()))
+        del self._pinned[host.data_ptr()]
+
     def copy(self, target: Tensor, source: Tensor) -> None:
-        with torch.cuda.stream(self._copies):
-            target.copy_(source, non_blocking=True)
+        """torch would take longer to queue a small expert than the link takes to move it."""
+        assert target.nbytes == source.nbytes
+        arguments = target.data_ptr(), source.data_ptr(), source.nbytes, self._copies.cuda_stream
+        if code := self._call(self._driver.cuMemcpyAsync, *arguments):
+            raise NoriaError(f"a copy to the GPU failed with CUDA error {code}. Start again.")
 
     def copied(self) -> Event:
         event = torch.cuda.Event(blocking=True)
@@ -79,10 +94,17 @@ class CudaLink:
         torch.cuda.current_stream(self._device).wait_event(event)  # type: ignore[arg-type]
 
     def close(self) -> None:
-        with torch.cuda.stream(self._copies):
-            self._copies.synchronize()
-            while self._pinned:
-                self._driver.cuMemHostUnregister(ctypes.c_void_p(self._pinned.pop().data_ptr()))
+        self._copies.synchronize()
+        for host in list(self._pinned.values()):
+            self.unpin(host)
+
+    def _call(self, function: Callable[..., int], *arguments: object) -> int:
+        """In this GPU's context, whichever thread calls."""
+        self._driver.cuCtxPushCurrent_v2(self._context)
+        try:
+            return function(*arguments)
+        finally:
+            self._driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
 def open_link(device: Device) -> Link | None:

@@ -63,9 +63,9 @@ def derivations(info: TensorInfo, most: int) -> Iterator[tuple[int, Callable[[Te
 class Reader:
     """Any number of threads may read at once."""
 
-    def __init__(self, tensors: Iterable[TensorInfo]) -> None:
+    def __init__(self, tensors: Iterable[TensorInfo], *, direct: bool = True) -> None:
         self._files: dict[Path, _File] = {}
-        self._is_direct = True
+        self._is_direct = direct
         try:
             for path in {extent.path for info in tensors for extent in info.extents}:
                 self._open(path)

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from torch import Tensor
 
 from noria.formats.checkpoint import TensorInfo
+from noria.planning.layout import footprint
 from noria.planning.placement import total_footprint
 from noria.streaming.movers import Mover, Wait, move_all
 
@@ -71,3 +72,17 @@ class Ring:
                 self._filled.put((tensors, self._mover.arrival()))
         except BaseException as error:
             self._filled.put(error)
+
+
+def arrivals(
+    mover: Mover, tensors: Sequence[TensorInfo], memory: Tensor
+) -> Iterator[tuple[TensorInfo, Tensor, Tensor]]:
+    """A single turn: each tensor with its window and its bytes, while the next few are moving."""
+    moving = []
+    windows = memory.split([footprint(info) for info in tensors])
+    for info, window in zip(tensors, windows, strict=True):
+        moving.append((info, window, mover.move(info, window), mover.arrival()))
+        while len(moving) > (0 if info is tensors[-1] else 16):
+            *arrived, wait = moving.pop(0)
+            wait()
+            yield tuple(arrived)  # type: ignore[misc]

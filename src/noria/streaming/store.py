@@ -10,18 +10,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from noria.base.errors import warn
 from noria.base.progress import Advance
-from noria.base.units import format_size
 from noria.formats.checkpoint import TensorInfo
 from noria.kernels.interface import Matrix
-from noria.planning.layout import Layout, footprint
-from noria.planning.placement import STAGING_SLOTS, Placement, Tier, spread, total_footprint
+from noria.planning.elastic import Stretch, stretch
+from noria.planning.layout import Layout
+from noria.planning.placement import Placement, Tier, spread, total_footprint
+from noria.streaming.experts import ExpertCache
 from noria.streaming.host_memory import allocate_host
+from noria.streaming.host_tier import HostTier
 from noria.streaming.link import Link
 from noria.streaming.movers import IntoRam, Mover, OverLink
 from noria.streaming.reader import READ_THREADS, Reader
-from noria.streaming.ring import Ring
+from noria.streaming.ring import Ring, arrivals
 
 
 def as_matrix(info: TensorInfo, data: Tensor) -> Matrix:
@@ -29,46 +30,63 @@ def as_matrix(info: TensorInfo, data: Tensor) -> Matrix:
 
 
 class WeightStore:
-    def __init__(self, layout: Layout, placement: Placement, link: Link | None) -> None:
-        self.streamed_bytes: Counter[Tier] = Counter()
-        """What passes have used from each tier so far."""
-        self.placement = placement
+    def __init__(
+        self, layout: Layout, placement: Placement, link: Link | None, reader: str = "auto"
+    ) -> None:
+        self.traffic: Counter[str] = Counter()
+        """The bytes that passes have taken from each `Tier`, and `ExpertCache`'s counts."""
+        self.placement = self._at_rest = placement
         self._layout, self._link = layout, link
-        self._reader = Reader(layout.matrices)
+        self.arena = self._allocate(placement.arena_bytes)
+        """The cache lies at its start, as far as `make_room` allows."""
+        self._stretch = Stretch(0, placement.cache_bytes, placement.ring_bytes)
+        experts = (info for layer in layout.experts for group in layer for info in group)
+        self._reader = Reader([*layout.matrices, *experts], direct=reader != "buffered")
         self._row_readers = ThreadPoolExecutor(READ_THREADS, "noria-rows")
+        self._host = HostTier(link, placement.refuge_bytes) if link else None
         self._resident: dict[str, Matrix] = {}
-        self._pinned: dict[str, Tensor] = {}
-        self._pageable: dict[str, Tensor] = {}
-        self._slots: Sequence[Tensor] = ()
-        self._ring_memory = torch.empty(0)
         self._ring: Ring | None = None
         self._upcoming: Iterator[int] = iter(())
+        self.experts: ExpertCache | None = None
+        if layout.experts:
+            self.experts = ExpertCache(
+                layout, placement.experts, self.arena, self._reader, link, self.traffic
+            )
 
     @property
     def load_bytes(self) -> int:
-        return sum(info.size for info in self._in(Tier.VRAM) + self._in(Tier.RAM))
+        matrices = sum(info.size for info in self._in(Tier.VRAM) + self._in(Tier.RAM))
+        return matrices + (self.experts.load_bytes if self.experts else 0)
+
+    @property
+    def is_streaming(self) -> bool:
+        return bool(self._stretch.ring_bytes)
 
     def load(self, advance: Advance) -> None:
         """Read what lives in memory. An exception from `advance` abandons the work."""
-        if self._link:
-            staging = allocate_host(self.placement.staging_bytes)
-            self._slots = staging.chunk(STAGING_SLOTS)
-            if not self._link.pin(staging):
-                warn("no RAM could be pinned, so copies to the GPU are about ten times slower.")
-            self._load_ram(self._link, advance)
-        self._make_resident(self._in(self.placement.home), advance)
-        self._ring_memory = self._allocate(self.placement.ring_bytes)
+        if self._host:
+            self._host.stage(self.placement.staging_bytes)
+            self._host.load(self._in(Tier.RAM), self._layout.embedding, self._reader, advance)
+        yielding = {info.name for info in self.placement.yielding}
+        fixed = [info for info in self._in(self.placement.home) if info.name not in yielding]
+        self._make_resident(fixed, self._allocate(total_footprint(fixed)), advance)
+        self._bring_back(0, len(yielding), advance)
+        if self.experts:
+            self.experts.load(advance)
         self._start_ring(0)
 
     def resident(self, info: TensorInfo) -> Matrix | None:
         return self._resident.get(info.name)
+
+    def residents(self, group: Sequence[TensorInfo]) -> list[Matrix]:
+        return [self._resident[info.name] for info in group]
 
     @contextmanager
     def group(self, index: int) -> Iterator[list[Matrix]]:
         """A group's matrices, for arithmetic that is queued inside the `with` block."""
         group = self._layout.groups[index]
         if not self.placement.streamed(group):
-            yield [self._resident[info.name] for info in group]
+            yield self.residents(group)
             return
         with self._restarting_on_failure():
             if next(self._upcoming, None) != index:  # The last pass was cut short.
@@ -77,15 +95,15 @@ class WeightStore:
             assert self._ring
             with self._ring.next_group() as arrived:
                 for info in self.placement.streamed(group):
-                    self.streamed_bytes[self.placement.tiers[info.name]] += info.size
+                    self.traffic[self.placement.tiers[info.name]] += info.size
                 yield [self.resident(i) or as_matrix(i, arrived[i.name]) for i in group]
 
     def embedding_rows(self, tokens: Sequence[int]) -> Tensor:
         """The bytes of some rows of an embedding that is not resident, in RAM."""
         info = self._layout.embedding
         row_bytes = info.size // info.shape[0]
-        if info.name in self._pageable:
-            table = self._pageable[info.name].numpy().reshape(-1, row_bytes)
+        if self._host and info in self._host:
+            table = self._host.pageable[info.name].numpy().reshape(-1, row_bytes)
             return torch.from_numpy(table[list(tokens)].ravel())
         extents = [each for token in tokens for each in info.locate(token * row_bytes, row_bytes)]
         rows = torch.empty(len(tokens) * row_bytes, dtype=torch.uint8)
@@ -94,24 +112,48 @@ class WeightStore:
             list(self._row_readers.map(self._reader.read, extents, targets))
         return rows
 
+    def make_room(self, cache_bytes: int) -> int:
+        """Evict or bring back weights, and return what the cache then has: at least this.
+
+        The caller has left all beyond `cache_bytes`, also if this fails. A matrix always returns
+        to the same address, so captured graphs stay valid.
+        """
+        if self.experts:
+            return self.experts.make_room(cache_bytes)
+        old, new = self._stretch, stretch(self._layout, self._at_rest, cache_bytes)
+        if new != old:
+            self._stop_ring()
+            if self._link:
+                self._link.copy_after(self._link.computed())
+            yielding = self._at_rest.yielding
+            leaving = yielding[old.evicted : new.evicted]
+            if self._host:
+                self._host.take_in((info, self._resident[info.name].data) for info in leaving)
+            self._bring_back(new.evicted, old.evicted, lambda _: None)
+            self._settle(new)
+        return new.cache_bytes
+
     def widen(self, room: int) -> None:
         """Make `room` more bytes of streamed matrices resident, those from disk first."""
-        streamed = self.placement.streamed(self._layout.layer_matrices)
-        from_disk = [info for info in streamed if self.placement.tiers[info.name] is Tier.DISK]
-        chosen = spread(from_disk or streamed, room)
+        rest = self._at_rest
+        streamed = rest.streamed(self._layout.layer_matrices)
+        from_disk = [info for info in streamed if rest.tiers[info.name] is Tier.DISK]
+        names = spread(from_disk or streamed, room)
+        chosen = [info for info in streamed if info.name in names]
         self._stop_ring()
-        self._make_resident([info for info in streamed if info.name in chosen], lambda _: None)
-        tiers = {**self.placement.tiers, **dict.fromkeys(chosen, self.placement.home)}
-        self.placement = replace(self.placement, tiers=tiers)
+        self._make_resident(chosen, self._allocate(total_footprint(chosen)), lambda _: None)
+        self._at_rest = replace(rest, tiers={**rest.tiers, **dict.fromkeys(names, rest.home)})
+        self._settle(self._stretch)
 
     def close(self) -> None:
         self._stop_ring()
         self._row_readers.shutdown()
+        if self.experts:
+            self.experts.close()
         if self._link:
             self._link.close()
         self._reader.close()
-        self._resident, self._pinned, self._pageable, self._slots = {}, {}, {}, ()
-        self._ring_memory = torch.empty(0)
+        self._resident, self._host, self.experts, self.arena = {}, None, None, torch.empty(0)
 
     def _in(self, tier: Tier) -> list[TensorInfo]:
         return [info for info in self._layout.matrices if self.placement.tiers[info.name] is tier]
@@ -120,38 +162,41 @@ class WeightStore:
         return self._link.allocate(size) if self._link else allocate_host(size)
 
     def _mover(self, tensors: Sequence[TensorInfo], *, repeat: bool) -> Mover:
-        if not self._link:
+        link, host = self._link, self._host
+        if not link or not host:
             return IntoRam(self._reader)
-        staged = [info for info in tensors if info.name not in self._pinned]
+        staged = [info for info in tensors if info.name not in host.pinned]
         order = itertools.cycle(staged) if repeat else iter(staged)
-        return OverLink(self._reader, self._link, self._slots, order, self._pinned, self._pageable)
+        return OverLink(self._reader, link, host.slots, order, host.pinned, host.pageable)
 
-    def _make_resident(self, tensors: Sequence[TensorInfo], advance: Advance) -> None:
-        memory = self._allocate(total_footprint(tensors))
+    def _make_resident(
+        self, tensors: Sequence[TensorInfo], memory: Tensor, advance: Advance
+    ) -> None:
+        arrived = {}
         with closing(self._mover(tensors, repeat=False)) as mover:
-            for info, _, data in _arrivals(mover, tensors, memory):
-                self._resident[info.name] = as_matrix(info, data)
+            for info, _, data in arrivals(mover, tensors, memory):
+                arrived[info.name] = as_matrix(info, data)
                 advance(info.size)
+        self._resident |= arrived
 
-    def _load_ram(self, link: Link, advance: Advance) -> None:
-        """Each tensor is pinned by itself, while the next ones are being read."""
-        tensors, unpinned = self._in(Tier.RAM), 0
-        memory = allocate_host(total_footprint(tensors))
-        with closing(IntoRam(self._reader)) as mover:
-            for info, window, data in _arrivals(mover, tensors, memory):
-                if info is self._layout.embedding:
-                    self._pageable[info.name] = data
-                elif not unpinned and link.pin(window):
-                    self._pinned[info.name] = data
-                else:
-                    self._pageable[info.name] = data
-                    unpinned += info.size
-                advance(info.size)
-        if unpinned:
-            warn(
-                f"{format_size(unpinned)} of RAM could not be pinned (WSL2 allows about 1 GB), so "
-                "it goes through a small pinned buffer. Passes may take up to twice as long."
-            )
+    def _bring_back(self, first: int, last: int, advance: Advance) -> None:
+        """Some of the matrices that give way, to their places at the end of the arena."""
+        tensors = self._at_rest.yielding[first:last]
+        start = len(self.arena) - total_footprint(self._at_rest.yielding[first:])
+        if tensors:
+            memory = self.arena[start : start + total_footprint(tensors)]
+            self._make_resident(tensors, memory, advance)
+
+    def _settle(self, new: Stretch) -> None:
+        rest, host = self._at_rest, self._host
+        away = {
+            info.name: Tier.RAM if host and info in host else Tier.DISK
+            for info in rest.yielding[: new.evicted]
+        }
+        self.placement, self._stretch = replace(rest, tiers={**rest.tiers, **away}), new
+        self._resident = {name: each for name, each in self._resident.items() if name not in away}
+        if host:
+            host.dismiss(rest.yielding[new.evicted :])
 
     @contextmanager
     def _restarting_on_failure(self) -> Iterator[None]:
@@ -170,25 +215,12 @@ class WeightStore:
         }
         groups = {index: group for index, group in groups.items() if group}
         if groups:
+            _, start, size = self._stretch
             mover = self._mover(list(itertools.chain(*groups.values())), repeat=True)
-            self._ring = Ring(self._ring_memory, list(groups.values()), mover)
+            self._ring = Ring(self.arena[start : start + size], list(groups.values()), mover)
             self._upcoming = itertools.cycle(groups)
 
     def _stop_ring(self) -> None:
         ring, self._ring, self._upcoming = self._ring, None, iter(())
         if ring:
             ring.close()
-
-
-def _arrivals(
-    mover: Mover, tensors: Sequence[TensorInfo], memory: Tensor
-) -> Iterator[tuple[TensorInfo, Tensor, Tensor]]:
-    """Each tensor with its window and its bytes, once there; the next few are already moving."""
-    moving = []
-    windows = memory.split([footprint(info) for info in tensors])
-    for info, window in zip(tensors, windows, strict=True):
-        moving.append((info, window, mover.move(info, window), mover.arrival()))
-        while len(moving) > (0 if info is tensors[-1] else 16):
-            *arrived, wait = moving.pop(0)
-            wait()
-            yield tuple(arrived)  # type: ignore[misc]

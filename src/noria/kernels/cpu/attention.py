@@ -23,11 +23,12 @@ def bundle_heads(heads: int, kv_heads: int) -> int:
     return next(count for count in (4, 3, 2, 1) if heads // kv_heads % count == 0)
 
 
-def attend(f: Function, layout: PageLayout, bundle: int) -> None:
+def attend(f: Function, layout: PageLayout, bundle: int, has_sinks: bool) -> None:
     paging = Paging(
-        f, layout, rows=I64, ancestry=ADDRESS, ancestry_stride=I64, window=I64, scale=F32
-    )
-    rows, ancestry, ancestry_stride, window, scale = paging.more
+        f, layout, rows=I64, ancestry=ADDRESS, ancestry_stride=I64, window=I64, scale=F32,
+        sinks=ADDRESS,
+    )  # fmt: skip
+    rows, ancestry, ancestry_stride, window, scale, sinks = paging.more
     batch = _Batch(f, paging.slot_sizes)
     with f.range(f.first, f.last) as unit:
         row, head = unit % rows, unit // rows * bundle
@@ -36,6 +37,8 @@ def attend(f: Function, layout: PageLayout, bundle: int) -> None:
         oldest = (window > 0).select(paging.position(row) - window + 1, 0).max(0)
         depths = ancestry + (row * ancestry_stride - tree_start)
         softmax = _Softmax(paging.head(row, head), layout, bundle, scale)
+        if has_sinks:
+            softmax.start_with(sinks + head * F32.bytes)
         index = f.variable(I64, oldest.min(tree_start))
         with f.repeat() as batches:
             count = f.variable(I64, 0)
@@ -93,6 +96,11 @@ class _Softmax:
         for sums in self._sums:
             for address in sums.values():
                 address.store(f.value(FLOATS, 0.0))
+
+    def start_with(self, sinks: Value) -> None:
+        for head in self._heads:
+            self._highest[head].value = sinks.item(F32, head)
+            self._totals[head].value = self._f.value(FLOATS, [1.0] + [0.0] * (LANES - 1))
 
     def include(self, batch: _Batch, count: Value) -> None:
         self._multiply(batch, count)

@@ -4,17 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from noria.base.progress import Progress, silent
 from noria.base.units import round_up
 from noria.formats.config import Activation
 from noria.kernels.cpu import attention, elementwise, lookup, operands, products, rope
+from noria.kernels.cpu.experts import ExpertSteps
 from noria.kernels.cpu.jit.compiler import Compiler, Kernel
 from noria.kernels.cpu.jit.pool import Pool
 from noria.kernels.cpu.jit.targets import Target, host_targets
 from noria.kernels.cpu.jit.vectors import CACHE_LINE_BYTES
 from noria.kernels.cpu.scratch import GROUP, operand_bytes, widest_operand
-from noria.kernels.interface import Attention, Limits, Matrix, Rows
+from noria.kernels.interface import Addends, Attention, ExpertJob, ExpertKind, Limits, Matrix, Rows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,6 +49,7 @@ class CpuBackend:
         self._scratch = np.empty(coded_bytes + float_bytes + CACHE_LINE_BYTES, np.uint8)
         self._coded = round_up(self._scratch.ctypes.data, CACHE_LINE_BYTES)
         self._floats = self._coded + coded_bytes
+        self._expert_steps = ExpertSteps(compiler, self._coded, self._floats)
 
     def lookup(self, table: Matrix, ids: "Tensor", scale: float, out: "Tensor") -> None:
         step = self._kernel(lookup.lookup, table.type).step(
@@ -95,13 +98,14 @@ class CpuBackend:
             magnitude=layer.magnitude,
             **paging,
         )
-        attend = self._kernel(attention.attend, layout, bundle).step(
+        attend = self._kernel(attention.attend, layout, bundle, layer.sinks is not None).step(
             count * layer.heads // bundle,
             rows=count,
             ancestry=rows.ancestry.data_ptr(),
             ancestry_stride=rows.ancestry.stride(0),
             window=layer.window,
             scale=layer.scale,
+            sinks=0 if layer.sinks is None else layer.sinks.data_ptr(),
             **paging,
         )
         self._submit(store + attend)
@@ -140,7 +144,7 @@ class CpuBackend:
             raise ValueError(f"{x.rows} x {column} results do not fit in {tuple(out.shape)}.")
         self._submit(steps)
 
-    def norm(self, x: "Tensor", weight: "Tensor", epsilon: float) -> None:
+    def norm(self, x: "Tensor", weight: "Tensor", epsilon: float, out: "Tensor") -> None:
         step = self._kernel(elementwise.norm).step(
             x.shape[0],
             x=x.data_ptr(),
@@ -149,6 +153,8 @@ class CpuBackend:
             weight=weight.data_ptr(),
             width=weight.shape[0],
             epsilon=epsilon,
+            out=out.data_ptr(),
+            out_stride=out.stride(0),
         )
         self._submit(step)
 
@@ -163,6 +169,38 @@ class CpuBackend:
             scale=scale,
         )
         self._submit(step)
+
+    def experts(
+        self,
+        x: "Tensor",
+        sources: NDArray[np.int64],
+        jobs: Sequence[ExpertJob],
+        kind: ExpertKind,
+        wide: "Tensor",
+    ) -> None:
+        self._submit(self._expert_steps.steps(x, sources, jobs, kind, wide))
+
+    def combine(self, x: "Tensor", addends: Addends) -> None:
+        rows, addresses, weights = map(np.ascontiguousarray, addends)
+        step = self._kernel(elementwise.combine).step(
+            len(rows),
+            x=x.data_ptr(),
+            stride=x.stride(0),
+            width=x.shape[1],
+            rows=rows.ctypes.data,
+            addresses=addresses.ctypes.data,
+            weights=weights.ctypes.data,
+            count=len(rows),
+        )
+        self._submit(step)
+
+    def shared(self, count: int) -> "Tensor":
+        import torch
+
+        return torch.empty(count)
+
+    def wait(self) -> None:
+        """Every call has finished by the time it returns."""
 
     def capture(self, work: Callable[[], None], *, torch_ops: bool = False) -> Callable[[], None]:
         if torch_ops:

@@ -1,4 +1,4 @@
-"""Kernels that change fp32 rows in place. A unit is a row."""
+"""Kernels that change fp32 rows. A unit is a row, unless one says otherwise."""
 
 from noria.kernels.cpu.jit.function import Function
 from noria.kernels.cpu.jit.values import ADDRESS, F32, I64, Value
@@ -18,15 +18,17 @@ def inverse_rms(x: Value, width: Value, epsilon: Value) -> Value:
 
 
 def norm(f: Function) -> None:
-    x, stride, runs, weight, width, epsilon = f.arguments(
-        x=ADDRESS, stride=I64, runs=I64, weight=ADDRESS, width=I64, epsilon=F32
-    )
+    x, stride, runs, weight, width, epsilon, out, out_stride = f.arguments(
+        x=ADDRESS, stride=I64, runs=I64, weight=ADDRESS, width=I64, epsilon=F32,
+        out=ADDRESS, out_stride=I64,
+    )  # fmt: skip
     with f.range(f.first, f.last) as row, f.range(0, runs) as run:
         start = x + (row * stride + run * width) * F32.bytes
         factor = inverse_rms(start, width, epsilon)
         for column, lanes in sweep(width, LANES):
-            at, gain = start + column * F32.bytes, (weight + column * F32.bytes).load(F32[lanes])
-            at.store(at.load(F32[lanes]) * factor * gain)
+            value, gain = ((each + column * F32.bytes).load(F32[lanes]) for each in (start, weight))
+            at = out + (row * out_stride + run * width + column) * F32.bytes
+            at.store(value * factor * gain)
 
 
 def add(f: Function) -> None:
@@ -38,3 +40,23 @@ def add(f: Function) -> None:
             at = x + (row * stride + column) * F32.bytes
             addend = (other + (row * other_stride + column) * F32.bytes).load(F32[lanes])
             at.store(at.load(F32[lanes]) + addend * scale)
+
+
+def combine(f: Function) -> None:
+    """A unit is an addend. The first for a row adds all of that row's."""
+    x, stride, width, rows, addresses, weights, count = f.arguments(
+        x=ADDRESS, stride=I64, width=I64, rows=ADDRESS, addresses=ADDRESS, weights=ADDRESS,
+        count=I64,
+    )  # fmt: skip
+    with f.range(f.first, f.last) as unit:
+        row, at = rows.item(I64, unit), f.variable(I64, unit)
+        is_first = unit.equals(0) | (rows.item(I64, (unit - 1).max(0)).equals(row) ^ 1)
+        with f.when(is_first), f.repeat() as addends:
+            addends.only_while(at.value < count)
+            addends.only_while(rows.item(I64, at.value).equals(row))
+            addend, weight = addresses.item(ADDRESS, at.value), weights.item(F32, at.value)
+            for column, lanes in sweep(width, LANES):
+                target = x + (row * stride + column) * F32.bytes
+                part = (addend + column * F32.bytes).load(F32[lanes])
+                target.store(target.load(F32[lanes]) + part * weight)
+            at.value += 1

@@ -102,6 +102,13 @@ def plain(f: Function) -> None:
         rows.write(row, lambda at: (x + at).load(_GROUP))
 
 
+def gathered(f: Function) -> None:
+    rows = _Rows(f, sources=ADDRESS)
+    with f.range(f.first, f.last) as row:
+        x = rows.source(rows.more[0].item(I64, row))
+        rows.write(row, lambda at: (x + at).load(_GROUP))
+
+
 def normed(f: Function) -> None:
     rows = _Rows(f, weight=ADDRESS, epsilon=F32)
     weight, epsilon = rows.more
@@ -117,11 +124,18 @@ def gated(f: Function, activation: Activation) -> None:
         gate = rows.source(row)
         up = gate + rows.width * F32.bytes
         rows.write(
-            row, lambda at: _activate((gate + at).load(_GROUP), activation) * (up + at).load(_GROUP)
+            row, lambda at: _gate((gate + at).load(_GROUP), (up + at).load(_GROUP), activation)
         )
 
 
-def _activate(x: Value, activation: Activation) -> Value:
-    """Both are `x * sigmoid(z)`, since `(1 + tanh(u)) / 2` is `sigmoid(2u)`."""
-    z = x if activation == "silu" else fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi)
-    return x / (exp(z * -1.0) + 1.0)
+def _gate(x: Value, up: Value, activation: Activation) -> Value:
+    """All are `x * sigmoid(z) * up`, since `(1 + tanh(u)) / 2` is `sigmoid(2u)`."""
+    z = x
+    if activation == "gelu_tanh":
+        z = fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi)
+    if activation == "clamped_swiglu":  # Written so that NaN passes.
+        limit = x.function.value(_GROUP, 7.0)
+        x = (x > 7.0).select(limit, x)
+        up = (up > 7.0).select(limit, (up < -7.0).select(limit * -1.0, up)) + 1.0
+        z = x * 1.702
+    return x / (exp(z * -1.0) + 1.0) * up

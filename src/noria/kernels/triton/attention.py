@@ -145,7 +145,8 @@ def _read_cache(
 def attend(
     qkv: tensor, stride: tensor, cache: tensor, page_stride: tl.int64,
     positions: tensor, segments: tensor, tables: tensor, table_stride: tensor,
-    ancestry: tensor, span: tensor, scale: tensor, parts: tensor, log_weights: tensor,
+    ancestry: tensor, span: tensor, scale: tensor, sinks: tensor,
+    parts: tensor, log_weights: tensor,
     HEADS: constexpr, KV_HEADS: constexpr, HEAD: constexpr,
     VALUES: constexpr, K_SCALES: constexpr, V_SCALES: constexpr,
     PADDED: constexpr, WINDOW: constexpr, QUERIES: constexpr, KEYS: constexpr,
@@ -177,6 +178,9 @@ def attend(
     head_cache, table = cache + kv_head * PAGE * HEAD, tables + segment * table_stride
     scale *= 1.4426950408889634
     peak, mass = tl.full((QUERIES,), UNSEEN, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None:  # The first split starts as if it had seen one more key.
+        peak = tl.where(split == 0, tl.load(sinks + head) * 1.4426950408889634, peak)
+        mass += tl.where(split == 0, 1.0, 0.0)
     total = tl.zeros((QUERIES, PADDED), tl.float32)
     for block in range(low, unmasked, KEYS):
         keys = block + tl.arange(0, KEYS)

@@ -7,15 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from noria.base.units import round_up
 from noria.formats.config import Activation
-from noria.kernels.codebooks import codebook
-from noria.kernels.interface import Attention, Limits, Matrix, Rows
-from noria.kernels.triton import attention, decoders, elementwise, operands, products, tiles
+from noria.kernels.interface import Addends, Attention, ExpertJob, ExpertKind, Limits, Matrix, Rows
+from noria.kernels.triton import (
+    attention,
+    decoders,
+    elementwise,
+    experts,
+    operands,
+    products,
+    tiles,
+)
 from noria.kernels.triton.compiling import Launch, settle_cache_keys
 from noria.kernels.triton.decoders import DECODERS
+from noria.kernels.triton.grouped import GroupedProducts
+from noria.kernels.triton.launcher import Launcher
 from noria.kernels.triton.scratch import SLAB_SIDE, scratch_sizes
 from noria.kernels.triton.tiles import Card, power_above
 
@@ -34,18 +44,17 @@ class Woven(NamedTuple):
 
 class TritonBackend:
     def __init__(self, limits: Limits, device: torch.device, card: Card) -> None:
-        settle_cache_keys(decoders, products, operands, attention, elementwise)
-        self._device, self._card = device, card
+        settle_cache_keys(decoders, products, operands, attention, elementwise, experts)
+        self._card, self._launch = card, Launcher(device)
         sizes = scratch_sizes(limits)
         self._operand = torch.zeros(sizes.operand // 2, dtype=torch.float16, device=device)
         self._slab = torch.empty(sizes.slab // 2, dtype=torch.float16, device=device)
         self._extra = torch.zeros(sizes.extra // 4, device=device)
         self._parts = self._slab.view(torch.float32)
         self._log_weights = torch.empty(sizes.log_weights // 4, device=device)
-        self._codebooks: dict[str, Tensor] = {}
-        self._capturing: tuple[torch.cuda.Stream, Any] | None = None
-        self._last_graph: torch.cuda.CUDAGraph | None = None
-        self._rehearsed: list[Launch] | None = None
+        self._grouped: GroupedProducts | None = None
+        if limits.used_experts:
+            self._grouped = GroupedProducts(limits, card, self._launch, self._operand, self._extra)
 
     def lookup(self, table: Matrix, ids: Tensor, scale: float, out: Tensor) -> None:
         self._launch(
@@ -67,7 +76,7 @@ class TritonBackend:
     def gated(self, gate_up: Tensor, activation: Activation) -> Woven:
         rows, both = gate_up.shape
         source = (gate_up, gate_up.stride(0))
-        return self._weave(operands.gated, source, rows, both // 2, GELU=activation == "gelu_tanh")
+        return self._weave(operands.gated, source, rows, both // 2, ACTIVATION=activation)
 
     def attended(self, qkv: Tensor, rows: Rows, layer: Attention) -> Woven:
         count, segments = len(qkv), len(rows.segments)
@@ -86,7 +95,8 @@ class TritonBackend:
         results = (self._parts, self._log_weights)
         self._launch(
             attention.attend, (query_tiles, segments * kv_heads, tile.splits),
-            *sources, *paging, rows.ancestry, rows.ancestry.stride(0), layer.scale, *results,
+            *sources, *paging, rows.ancestry, rows.ancestry.stride(0), layer.scale, layer.sinks,
+            *results,
             *shape, *planes, max(power_above(head), 16), layer.window, tile.queries, tile.keys,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
@@ -124,12 +134,12 @@ class TritonBackend:
                     self._decode_and_multiply(x, launch, target, scale, add)
                 column += outputs
 
-    def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
         width = len(weight)
-        grid = (len(x), x.shape[1] // width)
         self._launch(
-            elementwise.norm, grid, x, x.stride(0), weight, width, epsilon, power_above(width)
-        )
+            elementwise.norm, (len(x), x.shape[1] // width),
+            x, x.stride(0), weight, width, epsilon, out, out.stride(0), power_above(width),
+        )  # fmt: skip
 
     def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> None:
         rows, width = x.shape
@@ -138,49 +148,41 @@ class TritonBackend:
             x, x.stride(0), other, other.stride(0) if other.ndim == 2 else 0, width, scale, 1024,
         )  # fmt: skip
 
+    def experts(
+        self,
+        x: Tensor,
+        sources: NDArray[np.int64],
+        jobs: Sequence[ExpertJob],
+        kind: ExpertKind,
+        wide: Tensor,
+    ) -> None:
+        assert self._grouped
+        self._grouped.multiply(x, sources, jobs, kind, wide)
+
+    def combine(self, x: Tensor, addends: Addends) -> None:
+        assert self._grouped
+        self._grouped.combine(x, addends)
+
+    def shared(self, count: int) -> Tensor:
+        return torch.empty(count, pin_memory=self._operand.is_cuda)
+
+    def wait(self) -> None:
+        assert self._grouped
+        self._grouped.wait()
+
     def capture(self, work: Callable[[], None], *, torch_ops: bool = False) -> Callable[[], None]:
-        if self._device.type != "cuda":  # Triton's interpreter
-            return work
-        if self._capturing is None:
-            self._capturing = torch.cuda.Stream(self._device), torch.cuda.graph_pool_handle()
-        (stream, pool), graph = self._capturing, torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would also wait for the ring's copies and collect garbage.
-        with torch.cuda.stream(stream):
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
-        self._last_graph = graph  # torch drops a pool with its last graph, and cannot revive it.
-        return graph.replay
+        return self._launch.capture(work)
 
     def rehearse(self, work: Callable[[], None]) -> list[Launch]:
         """The launches that `work` would make. None of them runs."""
-        launches: list[Launch] = []
-        self._rehearsed = launches
-        try:
-            work()
-        finally:
-            self._rehearsed = None
-        return launches
+        return self._launch.rehearse(work)
 
     def close(self) -> None:
-        self._codebooks.clear()
+        self._grouped = None
         self._operand = self._slab = self._extra = self._parts = torch.empty(0)
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        if self._rehearsed is None:
-            kernel[grid](*arguments, **options)
-        else:
-            self._rehearsed.append(Launch(kernel, arguments, options))
-
     def _layout(self, matrix: Matrix) -> tuple[int, int, int]:
-        """The codebook's address, and the bytes and groups in a row."""
-        name = matrix.type.name
-        if name not in self._codebooks:
-            self._codebooks[name] = torch.from_numpy(np.ravel(codebook(name))).to(self._device)
-        row_bytes = matrix.type.bytes_for(matrix.inputs)
-        return self._codebooks[name].data_ptr(), row_bytes, matrix.inputs // 32
+        return self._launch.layout(matrix.type, matrix.inputs)
 
     def _weave(
         self,
@@ -246,7 +248,7 @@ class TritonBackend:
                 count, run, runs, slab, *DECODERS[matrix.type.name], 8, 32,
             )  # fmt: skip
             part, target = woven[:, run * _RUN : (run + runs) * _RUN], out[:, row : row + count]
-            if self._rehearsed is None:
+            if not self._launch.is_rehearsing:
                 _product_in_fp32(part, slab.T, target, scale, add or run > 0)
 
 

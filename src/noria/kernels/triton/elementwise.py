@@ -1,4 +1,4 @@
-"""In-place steps that only some model families take."""
+"""Steps that only some model families take."""
 
 import triton
 import triton.language as tl
@@ -7,13 +7,14 @@ from triton.language import constexpr, tensor
 
 @triton.jit
 def norm(
-    x: tensor, stride: tensor, weight: tensor, width: tensor, epsilon: tensor, BLOCK: constexpr
-) -> None:
-    columns = tl.arange(0, BLOCK)
-    at = x + tl.program_id(0) * stride + tl.program_id(1) * width + columns
-    values = tl.load(at, columns < width, 0.0)
+    x: tensor, stride: tensor, weight: tensor, width: tensor, epsilon: tensor,
+    out: tensor, out_stride: tensor, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    row, within = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    columns, inside = tl.program_id(1) * width + within, within < width
+    values = tl.load(x + row * stride + columns, inside, 0.0)
     values *= tl.rsqrt(tl.sum(values * values) / width + epsilon)
-    tl.store(at, values * tl.load(weight + columns, columns < width), columns < width)
+    tl.store(out + row * out_stride + columns, values * tl.load(weight + within, inside), inside)
 
 
 @triton.jit

@@ -4,8 +4,9 @@ A thread decodes 32 weights that lie together, but memory is fastest when neighb
 touch neighbouring bytes. A sum does not mind its order, so operands are *woven* to suit both.
 `FORM` is one of:
 
-- `SHORTS`, for a single row: int16 `[4, groups, 8]`, scaled in groups of 32. Beside it each group
-  has four factors: its scale, and the sums of its first half, its second half and all of it.
+- `SHORTS`, for rows that each meet their own matrix: int16 `[rows, 4, groups, 8]`, scaled in
+  groups of 32. Beside it each group has four factors: its scale, and the sums of its first half,
+  its second half and all of it.
 - `ROWS`, for cuBLAS: fp16 `[rows, runs, 4, 4 groups, 8]`. A run is 128 inputs, and the last one is
   padded with zeros.
 - `OCTETS`, for tensor cores: the same with eight rows interleaved,
@@ -40,7 +41,7 @@ def _quantised(groups: tensor, at: tensor, LARGEST: constexpr) -> Words:
 
 
 @triton.jit
-def _emit(
+def emit(
     values: tensor, first: tensor, width: tensor, out: tensor, extra: tensor,
     FORM: constexpr, INT8: constexpr,
 ) -> None:  # fmt: skip
@@ -53,6 +54,7 @@ def _emit(
     if FORM == SHORTS:
         rounded, scale, low, high = _quantised(values, at, 32767.0)
         inside = group * 32 < width
+        out, extra = out + row * width, extra + row * (width // 8)
         shorts = rounded.to(tl.int16).to(tl.float16, bitcast=True)
         tl.store(out + (at // 8 * (width // 32) + group) * 8 + at % 8, shorts, inside)
         tl.store(extra + group * 4, scale, inside)
@@ -85,7 +87,7 @@ def plain(
     first = tl.program_id(1) * BLOCK
     columns = first + tl.arange(0, BLOCK)
     values = tl.load(x + tl.program_id(0) * stride + columns, columns < width, 0.0)
-    _emit(values, first, width, out, extra, FORM, INT8)
+    emit(values, first, width, out, extra, FORM, INT8)
 
 
 @triton.jit
@@ -102,22 +104,28 @@ def normed(
     values = tl.load(row + columns, inside, 0.0) * tl.load(weight + columns, inside, 0.0)
     whole = tl.load(row + every, every < width, 0.0)
     values *= tl.rsqrt(tl.sum(whole * whole) / width + epsilon)
-    _emit(values, first, width, out, extra, FORM, INT8)
+    emit(values, first, width, out, extra, FORM, INT8)
 
 
 @triton.jit
 def gated(
     x: tensor, stride: tensor, width: tensor,
     out: tensor, extra: tensor, FORM: constexpr, INT8: constexpr, BLOCK: constexpr,
-    GELU: constexpr,
+    ACTIVATION: constexpr,
 ) -> None:  # fmt: skip
     first = tl.program_id(1) * BLOCK
     columns = first + tl.arange(0, BLOCK)
     at = x + tl.program_id(0) * stride + columns
     gate, up = tl.load(at, columns < width, 0.0), tl.load(at + width, columns < width, 0.0)
-    # (1 + tanh(z)) / 2 is sigmoid(2z), and 1.5957... is 2 * sqrt(2 / pi).
-    argument = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    _emit(gate * tl.sigmoid(argument) * up, first, width, out, extra, FORM, INT8)
+    argument = gate
+    if ACTIVATION == "gelu_tanh":
+        # (1 + tanh(z)) / 2 is sigmoid(2z), and 1.5957... is 2 * sqrt(2 / pi).
+        argument = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    if ACTIVATION == "clamped_swiglu":  # Written so that NaN passes.
+        gate = tl.where(gate > 7, 7.0, gate)
+        up = tl.where(up > 7, 7.0, tl.where(up < -7, -7.0, up)) + 1
+        argument = 1.702 * gate
+    emit(gate * tl.sigmoid(argument) * up, first, width, out, extra, FORM, INT8)
 
 
 @triton.jit
@@ -135,4 +143,4 @@ def merged(
         logs = tl.load(log_weights + part * (width // HEAD) + columns // HEAD, columns < width, 0.0)
         weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
         values = tl.sum(values * weights, 0) / tl.sum(weights, 0)
-    _emit(values.reshape(BLOCK), first, width, out, extra, FORM, INT8)
+    emit(values.reshape(BLOCK), first, width, out, extra, FORM, INT8)

@@ -61,15 +61,13 @@ def _group_product(
     return total
 
 
-@triton.jit(do_not_specialize=_UNSPECIALISED)
-def one_row(
-    a: tl.int64, b: tl.int64, c: tl.int64, a_rows: tensor, b_rows: tensor, c_rows: tensor,
-    book: tl.int64, row_bytes: tensor, groups: tensor, out: tensor, scale: tensor, add: tensor,
-    shorts: tensor, factors: tensor,
-    DECODE: constexpr, ZERO: constexpr, TILE: constexpr, LANES: constexpr,
+@triton.jit
+def one_row_tile(
+    matrix: tensor, count: tensor, first: tensor, book: tensor, row_bytes: tensor, groups: tensor,
+    out: tensor, scale: tensor, add: tensor, shorts: tensor, factors: tensor, biases: tensor,
+    DECODE: constexpr, ZERO: constexpr, BIASED: constexpr, TILE: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """Integer dot products: each lane takes one group of every row in the tile."""
-    matrix, count, first, column = _choose(tl.program_id(0), a, b, c, a_rows, b_rows, c_rows, TILE)
     rows = first + tl.arange(0, TILE)
     addresses = matrix + tl.minimum(rows, count - 1).to(tl.int64)[:, None] * row_bytes
     total = tl.zeros((TILE, LANES), tl.float32)
@@ -84,15 +82,31 @@ def one_row(
         factor = [word.to(tl.float32, bitcast=True) for word in words]
         partial = _group_product(codes, scales, mins, x, factor, ZERO)
         total += tl.where(lane < groups, partial, 0.0)
-    _write(out + column + rows, scale * tl.sum(total, 1), rows < count, add)
+    sums = tl.sum(total, 1)
+    if BIASED:
+        sums += tl.load(biases + rows, rows < count)
+    _write(out + rows, scale * sums, rows < count, add)
 
 
-@triton.jit(do_not_specialize=[*_UNSPECIALISED, "stride", "tokens"])
-def many_rows(
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def one_row(
     a: tl.int64, b: tl.int64, c: tl.int64, a_rows: tensor, b_rows: tensor, c_rows: tensor,
     book: tl.int64, row_bytes: tensor, groups: tensor, out: tensor, scale: tensor, add: tensor,
-    octets: tensor, stride: tensor, tokens: tensor,
-    DECODE: constexpr, ZERO: constexpr, INT8: constexpr,
+    shorts: tensor, factors: tensor,
+    DECODE: constexpr, ZERO: constexpr, TILE: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    matrix, count, first, column = _choose(tl.program_id(0), a, b, c, a_rows, b_rows, c_rows, TILE)
+    one_row_tile(
+        matrix, count, first, book, row_bytes, groups, out + column, scale, add, shorts, factors,
+        out, DECODE, ZERO, False, TILE, LANES,
+    )  # fmt: skip
+
+
+@triton.jit
+def many_rows_tile(
+    matrix: tensor, count: tensor, first: tensor, book: tensor, row_bytes: tensor, groups: tensor,
+    out: tensor, scale: tensor, add: tensor, octets: tensor, stride: tensor, tokens: tensor,
+    biases: tensor, DECODE: constexpr, ZERO: constexpr, BIASED: constexpr, INT8: constexpr,
     STRIPS: constexpr, OCTETS: constexpr, SPLITS: constexpr, WARPS: constexpr,
 ) -> None:  # fmt: skip
     """Decode in registers, straight into the tensor cores.
@@ -100,20 +114,19 @@ def many_rows(
     A warp multiplies `STRIPS` x 16 weight rows by `OCTETS` x 8 tokens. `WARPS` warps take
     different rows, and `SPLITS` such sets take turns along the inputs, so `SPLITS` must divide the
     number of runs. The axes are `[strip, octet, split, thread]`, of which Triton spreads the last
-    two over the threads.
+    two over the threads. Axis 0 of the grid picks the octets, and `out` and `tokens` start there.
     """
-    TILE: constexpr = WARPS * STRIPS * 16
-    matrix, count, first, column = _choose(tl.program_id(1), a, b, c, a_rows, b_rows, c_rows, TILE)
     thread = tl.arange(0, WARPS * 32)[None, None, None, :]
     split = tl.arange(0, SPLITS)[None, None, :, None]
     row = first + (thread // 32 * STRIPS + tl.arange(0, STRIPS)[:, None, None, None]) * 16
     row += thread % 32 // 4
     upper = matrix + tl.minimum(row, count - 1).to(tl.int64) * row_bytes
     lower = matrix + tl.minimum(row + 8, count - 1).to(tl.int64) * row_bytes
-    octet = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS)[None, :, None, None]
+    octet = tl.arange(0, OCTETS)[None, :, None, None]
     runs = tl.cdiv(groups, 4)
     RUN_BYTES: constexpr = BYTE_RUN if INT8 else OCTET_RUN
-    first_run = octets.to(tl.int64) + (octet * runs + split) * RUN_BYTES
+    first_octet = tl.program_id(0) * OCTETS
+    first_run = octets.to(tl.int64) + ((first_octet + octet) * runs + split) * RUN_BYTES
     zero = tl.zeros((STRIPS, OCTETS, SPLITS, WARPS * 32), tl.float32)
     totals = (zero, zero, zero, zero)
     x = load_run(first_run, thread % 32, INT8)
@@ -130,8 +143,29 @@ def many_rows(
         x = load_run(first_run + next_start * RUN_BYTES, thread % 32, INT8)
     for i in tl.static_range(4):
         token, output = octet * 8 + thread % 4 * 2 + i % 2, row + i // 2 * 8
-        at, inside = out + token * stride + column + output, (token < tokens) & (output < count)
-        _write(at, scale * tl.sum(totals[i], 2, keep_dims=True), inside, add)
+        sums = tl.sum(totals[i], 2, keep_dims=True)
+        if BIASED:
+            sums += tl.load(biases + output, output < count)
+        inside = (token < tokens) & (output < count)
+        _write(out + token * stride + output, scale * sums, inside, add)
+
+
+@triton.jit(do_not_specialize=[*_UNSPECIALISED, "stride", "tokens"])
+def many_rows(
+    a: tl.int64, b: tl.int64, c: tl.int64, a_rows: tensor, b_rows: tensor, c_rows: tensor,
+    book: tl.int64, row_bytes: tensor, groups: tensor, out: tensor, scale: tensor, add: tensor,
+    octets: tensor, stride: tensor, tokens: tensor,
+    DECODE: constexpr, ZERO: constexpr, INT8: constexpr,
+    STRIPS: constexpr, OCTETS: constexpr, SPLITS: constexpr, WARPS: constexpr,
+) -> None:  # fmt: skip
+    TILE: constexpr = WARPS * STRIPS * 16
+    matrix, count, first, column = _choose(tl.program_id(1), a, b, c, a_rows, b_rows, c_rows, TILE)
+    token = tl.program_id(0) * OCTETS * 8
+    many_rows_tile(
+        matrix, count, first, book, row_bytes, groups, out + token * stride + column, scale, add,
+        octets, stride, tokens - token, out,
+        DECODE, ZERO, False, INT8, STRIPS, OCTETS, SPLITS, WARPS,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["matrix", "book", "row_bytes", "groups", "count", "first", "runs"])

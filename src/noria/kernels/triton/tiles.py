@@ -77,6 +77,17 @@ def many_rows(card: Card, outputs: int, inputs: int, tokens: int) -> ManyRowsTil
     return ManyRowsTile(strips, octets, splits, warps)
 
 
+def expert_tokens(rows: int, share: float) -> int:
+    """The rows in a tile of one expert. Spare ones are nearly free, and a second tile is not."""
+    return 1 if rows == 1 else 8 if rows * share <= 5 else 16 if rows * share <= 12 else 32
+
+
+def expert_rows(inputs: int, tokens: int, *, is_tall: bool) -> ManyRowsTile:
+    warps = 2 if tokens > 8 else 1
+    splits = math.gcd(math.ceil(inputs / 128), 4 // warps)
+    return ManyRowsTile(2 if is_tall else 1, tokens // 8, splits, warps)
+
+
 def attention(
     card: Card, rows: int, longest: int, segments: int, heads: int, kv_heads: int, head_width: int
 ) -> AttentionTile:

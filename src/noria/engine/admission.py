@@ -1,0 +1,56 @@
+"""Which requests hold the cache in the next pass, and what each takes over from another."""
+
+from collections.abc import Iterator, Sequence
+
+from noria.engine.prefixes import Prefixes, best_match
+from noria.engine.request import Request
+from noria.engine.scheduler import admitted
+from noria.kernels.pages import PAGE_TOKENS
+from noria.model.cache import Cache
+from noria.planning.capacity import Capacity
+
+
+def page_needs(running: Sequence[Request]) -> Iterator[int]:
+    """For all of each one's tokens. A full page that several share counts for the oldest."""
+    seen: set[int] = set()
+    for request in running:
+        assert request.sequence
+        full = set(request.sequence.pages[: request.sequence.length // PAGE_TOKENS])
+        yield request.pages - len(full & seen)
+        seen |= full
+
+
+class Admission:
+    def __init__(self, capacity: Capacity, cache: Cache, prefixes: Prefixes) -> None:
+        self._capacity, self._cache, self._prefixes = capacity, cache, prefixes
+        self._most = min(capacity.sequences, capacity.pass_rows)
+
+    def crowded_out(self, requests: Sequence[Request]) -> list[Request]:
+        running = [request for request in requests if request.sequence]
+        return running[admitted(list(page_needs(running)), self._capacity.pages) :]
+
+    def admit(self, requests: Sequence[Request]) -> None:
+        """Give sequences to those that wait, oldest first, while there is room."""
+        running = [request for request in requests if request.sequence]
+        room = self._capacity.pages - sum(page_needs(running))
+        unread = sum(request.unread for request in running)
+        for request in (each for each in requests if not each.sequence):
+            if len(running) == self._most:
+                return
+            wanted = request.ids[:-1]
+            leader, common = best_match(((each, each.ids) for each in running), wanted)
+            source = leader.sequence if leader else None
+            ready = min(common, source.length) if source else 0
+            # Another is about to read the same start. Waiting pays once rows stop being free.
+            is_crowded = unread + len(wanted) > self._capacity.chunk_rows // 8
+            if common - ready >= PAGE_TOKENS and is_crowded:
+                continue
+            shared = ready // PAGE_TOKENS
+            if request.pages - shared > room:
+                return
+            known = self._prefixes.resume(wanted, ready) if request.pages <= room else None
+            request.sequence = known or self._cache.fork(source, ready)
+            if not request.has_begun:
+                request.answer.stats.cached_tokens = request.sequence.length
+            running.append(request)
+            room, unread = room - request.pages + (0 if known else shared), unread + request.unread

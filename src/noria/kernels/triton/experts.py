@@ -1,0 +1,111 @@
+"""Kernels for experts. They take their work from a board of int64, so graphs can replay them.
+
+For products, a board starts with a line for each tile of up to `TOKENS` rows of one expert:
+
+    | gate | up | down | biases | results | where on the board its rows are listed | their count | |
+
+A tile with no rows is skipped. For `combine`, a line is `| row | address | weight as fp64 |`.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from noria.kernels.triton.operands import emit
+from noria.kernels.triton.products import many_rows_tile, one_row_tile
+from noria.kernels.triton.words import Words
+
+LINE = constexpr(8)
+DOWN, BIASES, RESULTS, FIRST, COUNT = (constexpr(column) for column in range(2, 7))
+_UNSPECIALISED = ["first_role", "wide", "hidden", "outputs", "book", "row_bytes", "groups"]
+
+
+@triton.jit(do_not_specialize=["count"])
+def upload(source: tensor, target: tensor, count: tensor, BLOCK: constexpr) -> None:
+    """From pinned RAM. A copy would wait in line behind whole experts."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + at, tl.load(source + at, at < count, volatile=True), at < count)
+
+
+@triton.jit
+def gathered(
+    board: tensor, x: tensor, stride: tensor, width: tensor,
+    out: tensor, extra: tensor, FORM: constexpr, INT8: constexpr, BLOCK: constexpr,
+    TOKENS: constexpr,
+) -> None:  # fmt: skip
+    """A tile's last row fills what is left of it."""
+    line = board + tl.program_id(0) // TOKENS * LINE
+    count = tl.load(line + COUNT)
+    if count == 0:
+        return
+    row = tl.load(board + tl.load(line + FIRST) + tl.minimum(tl.program_id(0) % TOKENS, count - 1))
+    first = tl.program_id(1) * BLOCK
+    columns = first + tl.arange(0, BLOCK)
+    values = tl.load(x + row * stride + columns, columns < width, 0.0)
+    emit(values, first, width, out, extra, FORM, INT8)
+
+
+@triton.jit
+def _task(line: tensor, role: tensor, first_row: tensor, wide: tensor, hidden: tensor) -> Words:
+    """The matrix, its biases, and where its products go: gate and up side by side in `wide`."""
+    biases = tl.load(line + BIASES) + role * hidden * 4
+    widened = wide + (first_row.to(tl.int64) * 2 + role) * hidden * 4
+    out = tl.where(role == DOWN, tl.load(line + RESULTS), widened)
+    floats: constexpr = tl.pointer_type(tl.float32)
+    return tl.load(line + role), biases.to(floats), out.to(floats)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def one_row(
+    board: tensor, first_role: tensor, wide: tl.int64, hidden: tensor, outputs: tensor,
+    book: tl.int64, row_bytes: tensor, groups: tensor, shorts: tensor, factors: tensor,
+    DECODE: constexpr, ZERO: constexpr, BIASED: constexpr, TILE: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    tile = tl.program_id(2)
+    if tl.load(board + tile * LINE + COUNT) == 0:
+        return
+    role = first_role + tl.program_id(1)
+    matrix, biases, out = _task(board + tile * LINE, role, tile, wide, hidden)
+    one_row_tile(
+        matrix, outputs, tl.program_id(0) * TILE, book, row_bytes, groups, out, 1.0, 0,
+        shorts + tile * groups * 32, factors + tile * groups * 4, biases,
+        DECODE, ZERO, BIASED, TILE, LANES,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def many_rows(
+    board: tensor, first_role: tensor, wide: tl.int64, hidden: tensor, outputs: tensor,
+    book: tl.int64, row_bytes: tensor, groups: tensor, octets: tensor,
+    DECODE: constexpr, ZERO: constexpr, BIASED: constexpr, INT8: constexpr,
+    STRIPS: constexpr, OCTETS: constexpr, SPLITS: constexpr, WARPS: constexpr,
+) -> None:  # fmt: skip
+    tile = tl.program_id(0)
+    tokens = tl.load(board + tile * LINE + COUNT).to(tl.int32)
+    if tokens == 0:
+        return
+    role = first_role + tl.program_id(2)
+    matrix, biases, out = _task(board + tile * LINE, role, tile * OCTETS * 8, wide, hidden)
+    many_rows_tile(
+        matrix, outputs, tl.program_id(1) * WARPS * STRIPS * 16, book, row_bytes, groups,
+        out, 1.0, 0, octets, tl.where(role == DOWN, outputs, 2 * outputs), tokens, biases,
+        DECODE, ZERO, BIASED, INT8, STRIPS, OCTETS, SPLITS, WARPS,
+    )  # fmt: skip
+
+
+@triton.jit
+def combine(board: tensor, x: tensor, stride: tensor, width: tensor, BLOCK: constexpr) -> None:
+    """A row's first line does the work of all its lines. A row of -1 ends the board."""
+    line = board + tl.program_id(0) * 3
+    row = tl.load(line)
+    if (row < 0) | (row == tl.load(line - 3, tl.program_id(0) > 0, -1)):
+        return
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    total = tl.load(x + row * stride + columns, inside)
+    while tl.load(line) == row:
+        addend = tl.load(line + 1).to(tl.pointer_type(tl.float32))
+        weight = tl.load(line + 2).to(tl.float64, bitcast=True).to(tl.float32)
+        total += weight * tl.load(addend + columns, inside, volatile=True)
+        line += 3
+    tl.store(x + row * stride + columns, total, inside)

@@ -1,0 +1,63 @@
+"""Kernels are launched, captured in graphs, or only listed so that they can be compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noria.formats.tensor_types import TensorType
+from noria.kernels.codebooks import codebook
+from noria.kernels.triton.compiling import Launch
+
+
+class Launcher:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._codebooks: dict[str, Tensor] = {}
+        self._capturing: tuple[torch.cuda.Stream, Any] | None = None
+        self._last_graph: torch.cuda.CUDAGraph | None = None
+        self._rehearsed: list[Launch] | None = None
+
+    @property
+    def is_rehearsing(self) -> bool:
+        return self._rehearsed is not None
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        if self._rehearsed is None:
+            kernel[grid](*arguments, **options)
+        else:
+            self._rehearsed.append(Launch(kernel, arguments, options))
+
+    def layout(self, kind: TensorType, inputs: int) -> tuple[int, int, int]:
+        """The codebook's address, and the bytes and groups in a row."""
+        if kind.name not in self._codebooks:
+            book = torch.from_numpy(np.ravel(codebook(kind.name)))
+            self._codebooks[kind.name] = book.to(self.device)
+        return self._codebooks[kind.name].data_ptr(), kind.bytes_for(inputs), inputs // 32
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        if self.device.type != "cuda":  # Triton's interpreter
+            return work
+        if self._capturing is None:
+            self._capturing = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
+        (stream, pool), graph = self._capturing, torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would also wait for the ring's copies and collect garbage.
+        with torch.cuda.stream(stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        self._last_graph = graph  # torch drops a pool with its last graph, and cannot revive it.
+        return graph.replay
+
+    def rehearse(self, work: Callable[[], None]) -> list[Launch]:
+        launches: list[Launch] = []
+        self._rehearsed = launches
+        try:
+            work()
+        finally:
+            self._rehearsed = None
+        return launches

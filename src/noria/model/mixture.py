@@ -1,0 +1,208 @@
+"""The experts of a layer: fetch those that its rows chose, and multiply those that are there."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noria.formats.reading import read_vector
+from noria.kernels.interface import Addends, Backend, ExpertJob, ExpertKind
+from noria.model.dispatch import Dispatcher
+from noria.model.routing import Routing, Run, batches, route
+from noria.planning.capacity import FEW_ROWS, routed_width
+from noria.planning.layout import FEED_FORWARD
+from noria.planning.plan import Plan
+from noria.streaming.experts import ExpertCache
+
+MOST_COUNTED_ROWS = 16
+"""A long prompt warms its experts as this many rows would, so that it does not erase the past."""
+_TIMED_BYTES = 200e6
+
+
+class Workplace:
+    """A back end, and the buffers in which it runs experts."""
+
+    def __init__(
+        self, backend: Backend[Any], wide: Tensor, results: Tensor, biases: Tensor | None
+    ) -> None:
+        self.backend, self.wide, self._kept = backend, wide, (results, biases)
+        self.results, self.result_bytes = results.data_ptr(), results[0].nbytes
+        self.biases, self.bias_bytes = (
+            (0, 0) if biases is None else (biases.data_ptr(), biases[0].nbytes)
+        )
+
+
+class Mixture:
+    def __init__(
+        self, plan: Plan, backend: Backend[Any], cache: ExpertCache, wide: Tensor, results: Tensor
+    ) -> None:
+        config = plan.checkpoint.config
+        assert config.experts
+        self._plan, self._experts, self._cache = plan, config.experts, cache
+        self._width, self._scale = config.width, config.residual_scale
+        self.routed = wide.new_empty(plan.capacity.pass_rows, routed_width(config))
+        """For each row: its input to the experts, its router's logits, and the next router's."""
+        self._mirror = backend.shared(FEW_ROWS * routed_width(config)).view(FEW_ROWS, -1)
+        self._biases = _read_biases(plan)
+        biases = None if self._biases is None else self._biases.to(wide.device)
+        self._home = Workplace(backend, wide, results, biases)
+        self._cpu: Workplace | None = None
+        self._kinds = [
+            ExpertKind(
+                tuple(info.type for info in layer[0]), config.width, config.hidden_width,
+                config.activation, biases is not None, config.experts.used / config.experts.count,
+            )
+            for layer in plan.layout.experts
+        ]  # fmt: skip
+        self.dispatcher: Dispatcher | None = None
+        """None where no link is involved."""
+        self._guessed: list[int] = []
+
+    def start(self, cpu: Backend[Any] | None) -> None:
+        """Once the cache is loaded. `cpu` may multiply what is in RAM."""
+        if self._cache.link_rate:
+            self.dispatcher = Dispatcher(self._cache.link_rate)
+        if cpu and self.dispatcher:
+            pairs = min(FEW_ROWS * self._experts.used, self._plan.capacity.chunk_rows)
+            results = self._home.backend.shared(pairs * self._width).view(pairs, -1)
+            wide = torch.empty(FEW_ROWS * 2 * self._kinds[0].hidden_width)
+            self._cpu = Workplace(cpu, wide, results, self._biases)
+            self._time_cpu(self.dispatcher)
+
+    def routers(self, layer: int) -> int:
+        """The next layer's router guesses from this layer's input, where fetching ahead can pay."""
+        return 2 if self._plan.placement.experts.host and layer + 1 < len(self._kinds) else 1
+
+    def apply(self, layer: int, x: Tensor) -> None:
+        """Add the experts' results to `x`, for the rows in `routed`."""
+        rows, count, cache = len(x), self._experts.count, self._cache
+        routed = self.routed[:rows]
+        seen = self._mirror[:rows].copy_(routed) if rows <= FEW_ROWS else routed
+        self._home.backend.wait()
+        logits = seen[:, self._width : self._width + self.routers(layer) * count]
+        routing = route(logits.unflatten(1, (-1, count)), self._experts, layer * count, self._scale)
+        if not layer:
+            cache.begin_pass(is_long=self._plan.layout.chosen_share(rows) > 0.9)
+        weight = min(MOST_COUNTED_ROWS / rows, 1)
+        cache.note([run.key for run in routing.runs], [run.pairs * weight for run in routing.runs])
+        most = cache.most_at_once(layer * count)
+        for first in range(0, len(routing.runs), most):
+            if first:
+                self._home.backend.wait()
+            wave = routing.runs[first : first + most]
+            for_cpu = self._fetch(wave, routing, rows, is_last=first + most >= len(routing.runs))
+            for batch in batches(wave, self._plan.capacity.chunk_rows):
+                self._multiply(self._kinds[layer], batch, routing, for_cpu, x)
+
+    def rehearse(self, x: Tensor) -> None:
+        job = ExpertJob(0, 0, 0, 0, 0, 0, 1)
+        one = np.zeros(1, np.int64)
+        for kind in set(self._kinds):
+            self._home.backend.experts(self.routed[: len(x)], one, [job], kind, self._home.wide)
+        self._home.backend.combine(x, Addends(one, one, np.zeros(1, np.float32)))
+
+    def close(self) -> None:
+        if self._cpu:
+            self._cpu.backend.close()
+
+    def _fetch(self, wave: list[Run], routing: Routing, rows: int, *, is_last: bool) -> list[int]:
+        """Set absent experts moving, but for those that are left to the CPU."""
+        cache, dispatcher, keys = self._cache, self.dispatcher, [run.key for run in wave]
+        absent = cache.absent(keys)
+        if not dispatcher:
+            cache.request(absent, keys)
+            return []
+        size, in_ram = cache.size(keys[0]), list(filter(cache.is_in_ram, absent))
+        may_help = rows <= FEW_ROWS and len(routing.rows) <= self._plan.capacity.chunk_rows
+        misses = [(run.key, run.pairs) for run in wave if run.key in in_ram] if may_help else []
+        for_cpu = dispatcher.divide(time.perf_counter(), size, misses)
+        spared = keys + routing.guesses
+        cache.request([key for key in absent if key not in for_cpu], keys, routing.guesses)
+        if is_last:
+            chosen = {run.key for run in routing.runs}
+            dispatcher.note_guesses(len(chosen.intersection(self._guessed)), len(self._guessed))
+            guesses = routing.guesses and cache.absent(routing.guesses)
+            self._guessed = list(filter(cache.is_in_ram, guesses))
+            # After many rows' choices the link has long to itself, and nearly all will be needed.
+            room = dispatcher.room_ahead(size) if rows <= FEW_ROWS else len(self._guessed)
+            dispatcher.note_moved(cache.fetch_ahead(self._guessed[:room], spared))
+            # What the CPU multiplies would otherwise never come home, however hot it became.
+            rising = for_cpu[: dispatcher.room_ahead(size)]
+            dispatcher.note_moved(cache.fetch_ahead(rising, spared, if_hotter=True))
+        return for_cpu
+
+    def _multiply(
+        self, kind: ExpertKind, batch: list[Run], routing: Routing, for_cpu: list[int], x: Tensor
+    ) -> None:
+        start, end = batch[0].first, batch[-1].first + batch[-1].pairs
+        home, sources, inputs = self._home, routing.rows[start:end], self.routed[: len(x)]
+        groups: tuple[list[Run], ...] = ([], [], [])
+        for run in batch:
+            groups[2 if run.key in for_cpu else self._cache.is_underway(run.key)].append(run)
+        here, underway, elsewhere = groups
+        addresses = np.arange(end - start) * home.result_bytes + home.results
+        if here:
+            home.backend.experts(inputs, sources, self._jobs(home, here, start), kind, home.wide)
+        if elsewhere and (cpu := self._cpu) and self.dispatcher:
+            began = time.perf_counter()
+            cpu.backend.experts(
+                self._mirror, sources, self._jobs(cpu, elsewhere, start), kind, cpu.wide
+            )
+            self.dispatcher.note_cpu_seconds(time.perf_counter() - began)
+            for run in elsewhere:
+                addresses[run.first - start :][: run.pairs] += cpu.results - home.results
+        if underway:
+            self._cache.wait_for([run.key for run in underway])
+            jobs = self._jobs(home, underway, start)
+            home.backend.experts(inputs, sources, jobs, kind, home.wide)
+        order = sources.argsort(kind="stable")
+        weights = routing.weights[start:end]
+        home.backend.combine(x, Addends(sources[order], addresses[order], weights[order]))
+
+    def _jobs(self, place: Workplace, runs: Sequence[Run], start: int) -> list[ExpertJob]:
+        return [
+            ExpertJob(
+                *self._cache.addresses(key, in_ram=place is self._cpu),
+                place.biases + key * place.bias_bytes,
+                place.results + (first - start) * place.result_bytes,
+                first - start,
+                pairs,
+            )
+            for key, first, pairs in runs
+        ]
+
+    def _time_cpu(self, dispatcher: Dispatcher) -> None:
+        """On different experts each time, as a pass would, or they would be in its caches."""
+        cpu, count = self._cpu, self._experts.count
+        assert cpu
+        in_ram = list(filter(self._cache.is_in_ram, range(len(self._kinds) * count)))
+        self._mirror.zero_()
+
+        def rate(keys: list[int], rows: int) -> float:
+            start = time.perf_counter()
+            for key in keys:
+                jobs, kind = self._jobs(cpu, [Run(key, 0, rows)], 0), self._kinds[key // count]
+                cpu.backend.experts(self._mirror, np.arange(rows), jobs, kind, cpu.wide)
+            return sum(map(self._cache.size, keys)) / (time.perf_counter() - start)
+
+        if in_ram:
+            each_kind = list({self._kinds[key // count]: key for key in in_ram}.values())
+            timed = in_ram[: int(_TIMED_BYTES / self._cache.size(in_ram[0])) + 1]
+            rate(each_kind, 1), rate(each_kind, 2)  # These compile.
+            dispatcher.cpu_rate = rate(timed, 1)
+            dispatcher.row_cost = max(dispatcher.cpu_rate / rate(timed, 2) - 1, 0.25)
+
+
+def _read_biases(plan: Plan) -> Tensor | None:
+    """For each key, those of gate, up and down in a row."""
+    tensors = plan.checkpoint.tensors
+    if "blk.0.ffn_up_exps.bias" not in tensors:
+        return None
+    layers = [
+        np.hstack([read_vector(tensors[f"blk.{layer}.{role}_exps.bias"]) for role in FEED_FORWARD])
+        for layer in range(len(plan.layout.experts))
+    ]
+    return torch.from_numpy(np.vstack(layers))

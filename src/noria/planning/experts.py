@@ -1,0 +1,67 @@
+"""How many experts each tier has room for: a pure function of sizes.
+
+Memory for experts is a row of slots. Layers whose experts are of one size share theirs.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+
+from noria.base.units import round_up
+from noria.formats.checkpoint import TensorInfo
+from noria.kernels.interface import SLACK_BYTES
+from noria.planning.layout import ALIGNMENT, Layout
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The size of each slot. The last ones are the first to give way to the cache."""
+
+    home: tuple[int, ...] = ()
+    """Where the arithmetic happens."""
+    host: tuple[int, ...] = ()
+    """In RAM, beside a GPU."""
+
+
+def window_bytes(info: TensorInfo) -> int:
+    """Room to read a matrix of this size directly, from any offset."""
+    return round_up(info.size + SLACK_BYTES, ALIGNMENT) + ALIGNMENT
+
+
+def slot_sizes(layout: Layout) -> list[int]:
+    """For each layer."""
+    return [sum(map(window_bytes, experts[0])) for experts in layout.experts]
+
+
+def least_slots(layout: Layout) -> list[int]:
+    """Enough for one row of any layer."""
+    return [size for size in dict.fromkeys(slot_sizes(layout)) for _ in range(layout.used_experts)]
+
+
+def _all_slots(layout: Layout) -> Iterator[int]:
+    """One for each expert, in an order of which any start is shared fairly between the layers."""
+    given = Counter(least_slots(layout))
+    yield from given.elements()
+    for size in slot_sizes(layout) * len(layout.experts[0]):
+        given[size] -= 1
+        if given[size] < 0:
+            yield size
+
+
+def slots_within(layout: Layout, room: int, most: int | None = None) -> tuple[int, ...]:
+    sizes = list(_all_slots(layout))[
+        : None if most is None else max(most, len(least_slots(layout)))
+    ]
+    return tuple(sizes[: count_within(sizes, room)])
+
+
+def count_within(sizes: Sequence[int], room: int) -> int:
+    return len(list(takewhile(room.__ge__, accumulate(sizes))))
+
+
+def shares(layout: Layout, slots: Slots) -> tuple[float, float]:
+    """Of all experts, the part at home and the part that only RAM holds."""
+    total = sum(slot_sizes(layout)) * len(layout.experts[0])
+    at_home = sum(slots.home) / total
+    return at_home, min(sum(slots.host) / total, 1 - at_home)

@@ -1,0 +1,73 @@
+"""The memory of one tier of the experts' cache, and how an expert lies in a slot."""
+
+import ctypes
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from torch import Tensor
+
+from noria.planning.experts import window_bytes
+from noria.planning.layout import ALIGNMENT, Group
+from noria.streaming.reader import Reader
+from noria.streaming.shelves import Shelf
+
+_KERNEL_ALIGNMENT = 16
+
+
+class Stored:
+    """An expert's matrices lie alike in every tier, so one copy moves them all."""
+
+    def __init__(self, matrices: Group) -> None:
+        self._matrices = matrices
+        self._windows = [0, *accumulate(map(window_bytes, matrices[:-1]))]
+        self._read_to = [
+            window + info.extents[0].offset % ALIGNMENT
+            for window, info in zip(self._windows, matrices, strict=True)
+        ]
+        self.offsets = [at - at % _KERNEL_ALIGNMENT for at in self._read_to]
+        self.size = sum(info.size for info in matrices)
+
+    def reads(self, reader: Reader, slot: Tensor) -> Iterator[Callable[[], object]]:
+        for info, window in zip(self._matrices, self._windows, strict=True):
+            yield from reader.jobs(info, slot[window:])
+
+    def align(self, slot: Tensor) -> None:
+        """Once, after the reads. A GGUF's matrices are aligned as they lie."""
+        for info, read_to, offset in zip(self._matrices, self._read_to, self.offsets, strict=True):
+            if read_to != offset:
+                ctypes.memmove(slot.data_ptr() + offset, slot.data_ptr() + read_to, info.size)
+
+
+class SlotRow:
+    """Slots, sorted onto one shelf for each size. `sizes` has that of every key."""
+
+    def __init__(self, slots: Sequence[Tensor], sizes: Sequence[int]) -> None:
+        self._sizes, self._order = sizes, [len(slot) for slot in slots]
+        self.first_slot = slots[0]
+        self._slots: dict[int, list[Tensor]] = {size: [] for size in set(sizes)}
+        for size, slot in zip(self._order, slots, strict=True):
+            self._slots[size].append(slot)
+        self._shelves = {size: Shelf(len(each), len(sizes)) for size, each in self._slots.items()}
+
+    def shelf(self, key: int) -> Shelf:
+        return self._shelves[self._sizes[key]]
+
+    def memory(self, key: int) -> Tensor:
+        slot = self.shelf(key).slot_of[key]
+        assert slot >= 0
+        return self._slots[self._sizes[key]][slot]
+
+    def keep_open(self, count: int) -> None:
+        counts = Counter(self._order[:count])
+        for size, shelf in self._shelves.items():
+            shelf.resize(counts[size])
+
+    def fitting(self, keys: Iterable[int]) -> list[int]:
+        """The first of `keys` that have room together."""
+        left, chosen = Counter(self._order), []
+        for key in keys:
+            left[self._sizes[key]] -= 1
+            if left[self._sizes[key]] >= 0:
+                chosen.append(key)
+        return chosen

@@ -1,0 +1,78 @@
+"""The matrices that wait in RAM, beside a GPU."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+
+from torch import Tensor
+
+from noria.base.errors import warn
+from noria.base.progress import Advance
+from noria.base.units import format_size
+from noria.formats.checkpoint import TensorInfo
+from noria.planning.layout import footprint
+from noria.planning.placement import STAGING_SLOTS, total_footprint
+from noria.streaming.host_memory import allocate_host
+from noria.streaming.link import Link
+from noria.streaming.movers import IntoRam
+from noria.streaming.reader import Reader
+from noria.streaming.ring import arrivals
+
+
+class HostTier:
+    def __init__(self, link: Link, refuge_bytes: int) -> None:
+        self._link, self._refuge_bytes = link, refuge_bytes
+        self.slots: Sequence[Tensor] = ()
+        """Pinned. What is not pinned itself goes to the GPU through these."""
+        self.pinned: dict[str, Tensor] = {}
+        self.pageable: dict[str, Tensor] = {}
+        self._guests: dict[str, Tensor] = {}
+
+    def __contains__(self, info: TensorInfo) -> bool:
+        return info.name in self.pinned or info.name in self.pageable
+
+    def stage(self, size: int) -> None:
+        staging = allocate_host(size)
+        self.slots = staging.chunk(STAGING_SLOTS)
+        if not self._link.pin(staging):
+            warn("no RAM could be pinned, so copies to the GPU are about ten times slower.")
+
+    def load(
+        self, tensors: Sequence[TensorInfo], unmoved: TensorInfo, reader: Reader, advance: Advance
+    ) -> None:
+        """Each tensor but `unmoved` is pinned by itself, while the next ones are being read."""
+        memory, unpinned = allocate_host(total_footprint(tensors)), 0
+        with closing(IntoRam(reader)) as mover:
+            for info, window, data in arrivals(mover, tensors, memory):
+                if info is unmoved:
+                    self.pageable[info.name] = data
+                elif not unpinned and self._link.pin(window):
+                    self.pinned[info.name] = data
+                else:
+                    self.pageable[info.name] = data
+                    unpinned += info.size
+                advance(info.size)
+        if unpinned:
+            warn(
+                f"{format_size(unpinned)} of RAM could not be pinned (WSL2 allows about 1 GB), so "
+                "it goes through a small pinned buffer. Passes may take up to twice as long."
+            )
+
+    def take_in(self, evicted: Iterable[tuple[TensorInfo, Tensor]]) -> None:
+        """Copy matrices out of VRAM, as far as there is room."""
+        for info, data in evicted:
+            if footprint(info) <= self._refuge_bytes:
+                window = allocate_host(footprint(info))
+                kept = self.pinned if self._link.pin(window) else self.pageable
+                self._link.copy(window[: info.size], data)
+                self._guests[info.name], kept[info.name] = window, window[: info.size]
+                self._refuge_bytes -= len(window)
+        self._link.copied().synchronize()
+
+    def dismiss(self, tensors: Iterable[TensorInfo]) -> None:
+        """Free the RAM of those that were taken in, and are back in VRAM."""
+        for name in [info.name for info in tensors if info.name in self._guests]:
+            window = self._guests.pop(name)
+            self.pageable.pop(name, None)
+            if self.pinned.pop(name, None) is not None:
+                self._link.unpin(window)
+            self._refuge_bytes += len(window)

@@ -1,0 +1,90 @@
+"""Which experts each tier holds, and which make way. No memory is involved.
+
+An expert's key is `layer * experts in a layer + its number`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+HALF_LIFE = 64
+"""Passes after which a use counts half."""
+NOWHERE = -1
+Worth: TypeAlias = NDArray[np.float64]
+
+
+class Heat:
+    """How much each expert has been used, recent uses counting more."""
+
+    def __init__(self, keys: int, half_life: float = HALF_LIFE) -> None:
+        # An empty slot holds `NOWHERE`, which finds the last value: it is colder than any expert.
+        self.values = np.append(np.zeros(keys), -math.inf)
+        self._growth, self._weight = 2 ** (1 / half_life), 1.0
+
+    def tick(self) -> None:
+        """New uses count for more, which spares old ones from being faded at every pass."""
+        self._weight *= self._growth
+        if self._weight > 1e30:
+            self.values /= self._weight
+            self._weight = 1.0
+
+    def note(self, keys: Sequence[int], uses: ArrayLike) -> None:
+        self.values[keys] += np.multiply(uses, self._weight)
+
+
+class Shelf:
+    """One tier's slots of one size. Only the first `open` may be used."""
+
+    def __init__(self, slots: int, keys: int) -> None:
+        self.open = slots
+        self.holders = np.full(slots, NOWHERE)
+        self.slot_of = [NOWHERE] * (keys + 1)
+
+    def worth(self, heat: Heat, spared: Sequence[int]) -> Worth:
+        """What would be lost with each open slot."""
+        worth: Worth = heat.values[self.holders[: self.open]]
+        for key in spared:
+            if (slot := self.slot_of[key]) != NOWHERE:
+                worth[slot] = math.inf
+        return worth
+
+    def cherish(self, worth: Worth, keys: Sequence[int]) -> None:
+        """These make way only if nothing else can."""
+        for key in keys:
+            if (slot := self.slot_of[key]) != NOWHERE:
+                worth[slot] += 1e200
+
+    def admit(self, key: int, worth: Worth) -> int:
+        """Give `key` the slot of least worth, if there is one that need not be spared."""
+        slot = int(worth.argmin())
+        if worth[slot] == math.inf:
+            return NOWHERE
+        self.slot_of[self.holders[slot]] = NOWHERE
+        self.slot_of[key], self.holders[slot], worth[slot] = slot, key, math.inf
+        return slot
+
+    def forget(self, key: int) -> None:
+        if (slot := self.slot_of[key]) != NOWHERE:
+            self.slot_of[key] = self.holders[slot] = NOWHERE
+
+    def resize(self, open: int) -> None:
+        for key in self.holders[open:].tolist():
+            self.forget(key)
+        self.open = open
+
+
+def favour_later_layers(worth: Worth, shelf: Shelf, first_key: int) -> None:
+    """A long prompt will need all that lies ahead, so what it has passed goes first."""
+    holders = shelf.holders[: shelf.open]
+    worth[holders >= first_key] += worth[np.isfinite(worth)].max(initial=0) + 1
+
+
+def discount_copies(worth: Worth, outer: Shelf, inner: Shelf, heat: Heat) -> None:
+    """RAM need not keep what is too hot to leave VRAM soon. The two then hold twice as much."""
+    settled = heat.values[inner.holders[: inner.open]]
+    hottest = inner.holders[np.argsort(settled)[inner.open // 8 + 1 :]]
+    is_copy = np.isin(outer.holders, hottest[hottest != NOWHERE], kind="table")
+    worth[is_copy & np.isfinite(worth)] = -1
