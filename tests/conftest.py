@@ -32,3 +32,10 @@ def quantised(tmp_path_factory):
     """A small random Q4_K_M model of five layers."""
     shape = synthetic.Shape(5, 256, 512, 4, 2, tied=False, vocabulary=768)
     return synthetic.write(tmp_path_factory.mktemp("quantised") / "small.gguf", shape)
+
+
+@pytest.fixture(scope="session")
+def with_experts(tmp_path_factory):
+    """The same with eight experts in each layer, which come in two sizes."""
+    shape = synthetic.Shape(5, 256, 256, 4, 2, tied=False, vocabulary=768, experts=8, used=2)
+    return synthetic.write(tmp_path_factory.mktemp("experts") / "small.gguf", shape)

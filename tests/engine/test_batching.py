@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny, tiny_adapter
+from support.running import squeezed
 
 import noria
 from noria.base.options import LoadOptions, Sampling
@@ -26,11 +27,11 @@ from noria.engine.sources import Source
 
 class Rig:
     def __init__(self, engine, source):
-        self.engine, self._tokenizer = engine, source.tokenizer
+        self.engine, self.tokenizer = engine, source.tokenizer
 
     def stream(self, prompt, seed=0, n=25, cancelled=None):
         context, settings = self.engine.plan.capacity.context, Sampling(seed=seed, max_tokens=n)
-        answer = Answer(prompt, settings, self._tokenizer, context, quiet=True)
+        answer = Answer(prompt, settings, self.tokenizer, context, quiet=True)
         return noria.Stream(self.engine.stream(answer, cancelled))
 
     def answer(self, *arguments, **named):
@@ -40,10 +41,14 @@ class Rig:
 
 
 @contextmanager
-def running(model=None, sequences=8, prefix_ram=None, **options):
+def running(model=None, sequences=8, prefix_ram=None, elastic=False, **options):
+    """All requests share one context's worth of cache."""
     settings = LoadOptions(**{"device": "cpu", "draft": "none", "ctx_size": 512} | options)
     source = Source(model or tiny.folder())
     plan = Planner.here(source, settings).demanding(sequences=sequences).plan()
+    capacity = replace(plan.capacity, cache_tokens=settings.ctx_size)
+    plan = replace(plan, capacity=capacity)
+    plan = squeezed(plan, 150_000, elastic=True) if elastic else plan
     plan = plan if prefix_ram is None else replace(plan, prefix_ram=prefix_ram)
     with closing(Engine(plan, settings.draft_nodes, silent)) as engine:
         yield Rig(engine, source)
@@ -53,8 +58,8 @@ def words(seed, count):
     return random.Random(seed).choices(range(260, 500), k=count)
 
 
-def afresh(*arguments, **named):
-    with running(sequences=1) as rig:
+def afresh(*arguments, ctx_size=512, **named):
+    with running(sequences=1, ctx_size=ctx_size) as rig:
         return rig.answer(*arguments, **named).token_ids
 
 
@@ -68,7 +73,7 @@ def test_rows_are_shared_without_starving_anyone(unread, budget):
 
 
 def test_admission_is_in_order():
-    assert [admitted([3, 4, 9, 1], pages, 3) for pages in (3, 8, 99)] == [1, 2, 3]
+    assert [admitted([3, 4, 9, 1], pages) for pages in (3, 8, 99)] == [1, 2, 4]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +84,7 @@ def test_admission_is_in_order():
         {"draft": "itself", "draft_nodes": 40},
         {"draft": "itself", "n_gpu_layers": 0, "ctx_size": 192},
         {"ctx_size": 192, "prefix_ram": 0},
+        {"draft": "itself", "ctx_size": 1024, "elastic": True},
     ],
 )
 def test_each_request_gives_the_same_tokens_among_others(options):
@@ -105,6 +111,37 @@ def test_a_long_prompt_and_a_stalled_reader_hold_nobody_up():
         assert rig.engine.status().generated_tokens - before == 10 + 1
         assert first + "".join(stalled) == stalled.completion.text
     assert stalled.completion.token_ids == afresh(words(1, 5), n=200)
+
+
+def test_requests_that_arrive_together_read_and_hold_their_common_start_once():
+    prompts = [words(0, 200) + words(seed, 5) for seed in range(1, 7)]
+    with running() as rig:
+        settings = Sampling(seed=0, max_tokens=25)
+        answers = [Answer(prompt, settings, rig.tokenizer, 512) for prompt in prompts]
+        requests = [rig.engine.submit(answer) for answer in answers]
+        while requests:
+            requests = list(set(requests) - set(rig.engine.advance(requests)))
+        assert rig.engine.status().passes == 25 + 1  # Unshared, the cache would hold two.
+    assert [each.stats.cached_tokens for each in answers] == [0] + [200] * 5
+    assert [each.completion().token_ids for each in answers] == list(map(afresh, prompts))
+
+
+@pytest.mark.parametrize("prefix_ram", [10**7, 0])
+def test_weights_return_after_a_long_conversation_which_is_not_lost(prefix_ram):
+    with running(ctx_size=4096, elastic=True, prefix_ram=prefix_ram) as rig:
+        weights = rig.engine.model.weights
+        assert not rig.answer(words(1, 9)).stats.bytes_from_disk
+        long = rig.answer(words(2, 3900))
+        assert weights.is_streaming
+        rig.answer(words(3, 9), n=20)
+        assert weights.is_streaming == (not prefix_ram)
+        prompt = long.prompt_ids + long.token_ids + words(4, 3)
+        second = rig.answer(prompt)
+        assert second.stats.cached_tokens == 3924
+        for seed in range(12):
+            last = rig.answer(words(seed, 9), n=30)
+        assert not last.stats.bytes_from_disk
+    assert second.token_ids == afresh(prompt, ctx_size=4096)
 
 
 def test_cancelling_and_failing_harm_only_that_request():

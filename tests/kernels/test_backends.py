@@ -1,15 +1,25 @@
 """The contract of `Backend`, against the `gguf` package and float64 arithmetic."""
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from support.blocks import random_matrix
 
 from noria.formats.tensor_types import TYPES
-from noria.kernels.interface import PAGE_TOKENS, Attention, Limits, Matrix, Rows
+from noria.kernels.interface import (
+    PAGE_TOKENS,
+    Addends,
+    Attention,
+    ExpertJob,
+    ExpertKind,
+    Limits,
+    Matrix,
+    Rows,
+)
 from noria.kernels.pages import CacheTypes, PageLayout
 
-LIMITS = Limits(rows=160, inputs=1024, heads=6, head_width=96, keys=256)
+LIMITS = Limits(rows=160, inputs=1024, heads=6, head_width=96, keys=256, used_experts=4)
 
 
 class Rig:
@@ -118,6 +128,7 @@ def test_triton_int8_product_of_every_type(int8_rig, type_name):
 def test_triton_int8_beside_the_other_forms(int8_rig):
     test_mixed_matrices_are_scaled_and_added_side_by_side(int8_rig, rows=70)
     test_product_of_every_type(int8_rig, "F16", rows=41)
+    test_experts_and_their_sum(int8_rig, 9, [9, 2], "Q4_K F16 Q8_0", biased=False)
     test_a_value_that_is_not_finite_spoils_its_own_row(int8_rig, "Q8_0", torch.nan, rows=3)
 
 
@@ -149,11 +160,56 @@ def test_gated(rig, activation, rows):
 def test_norm_and_add_in_place(rig):
     x, weight, bias, other = randn(3, 100), randn(24, seed=1), randn(72, seed=2), randn(3, 72)
     out = x.clone().to(rig.device)
-    rig.backend.norm(out[:, :72], weight.to(rig.device), 0.1)
+    rig.backend.norm(out[:, :72], weight.to(rig.device), 0.1, out[:, :72])
     rig.backend.add(out[:, :72], bias.to(rig.device))
     rig.backend.add(out[:, :72], other.to(rig.device), 0.25)
     normed = rms_norm(x[:, :72].view(3, 3, 24), weight).view(3, 72)
     assert_near(out, torch.cat([normed + bias + 0.25 * other, x[:, 72:]], dim=1), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "counts", "types", "biased"),
+    [
+        (1, [1, 1, 1], "Q4_K Q4_K Q8_0", False),
+        (1, [1, 1], "MXFP4 F16 MXFP4", True),
+        (9, [9, 1, 3], "Q4_K Q4_K Q8_0", True),
+        (80, [35, 2], "Q8_0 Q8_0 Q8_0", False),
+    ],
+)
+def test_experts_and_their_sum(rig, rows, counts, types, biased):
+    width, hidden, device = 256, 32, rig.device
+    activation, types = "clamped_swiglu" if biased else "silu", types.split()
+    kind = ExpertKind(tuple(map(TYPES.get, types)), width, hidden, activation, biased, 0.5)
+    rng, shapes = np.random.default_rng(0), [(hidden, width), (hidden, width), (width, hidden)]
+    sources = np.concatenate([rng.permutation(rows)[:count] for count in counts])
+    weights = rng.random(len(sources), np.float32)
+    x, results = randn(rows, width), rig.backend.shared(len(sources) * width).view(-1, width)
+    biases = (5 * biased * randn(len(counts), 2 * hidden + width)).to(device)
+    jobs, kept, expected = [], [], torch.ones(rows, width).double()
+    for number, count in enumerate(counts):
+        first = sum(counts[:number])
+        drawn = [random_matrix(t, *shapes[i], 3 * number + i, device) for i, t in enumerate(types)]
+        kept.append(drawn)
+        addresses = [each.data_ptr() for each in (*(m.data for m, _ in drawn), biases[number])]
+        jobs.append(ExpertJob(*addresses, results[first].data_ptr(), first, count))
+        (_, gate), (_, up), (_, down) = drawn
+        gate_bias, up_bias, down_bias = biases[number].cpu().split([hidden, hidden, width])
+        these = sources[first : first + count]
+        g, u = x[these].double() @ gate.T + gate_bias, x[these].double() @ up.T + up_bias
+        g, u, slope = (g.clamp(max=7), u.clamp(-7, 7) + 1, 1.702) if biased else (g, u, 1)
+        result = (g * (slope * g).sigmoid() * u) @ down.T + down_bias
+        expected[these] += result * torch.from_numpy(weights[first : first + count, None])
+
+    inputs, wide = x.to(device), torch.empty(LIMITS.rows * 2 * hidden, device=device)
+    order, out = sources.argsort(kind="stable"), torch.empty(rows, width, device=device)
+    addends = Addends(sources[order], results.data_ptr() + 4 * width * order, weights[order])
+    for _ in range(3 if device.type == "cuda" else 1):  # Run, capture, replay.
+        out.fill_(1), results.fill_(torch.nan)
+        for some in (jobs[1:], jobs[:1]):
+            rig.backend.experts(inputs, sources, some, kind, wide)
+        rig.backend.combine(out, addends)
+        rig.backend.wait()
+        assert_near(out, expected, 4 * rig.tolerance)
 
 
 def rotate(x, position, layer):
@@ -207,7 +263,9 @@ def test_attention(rig, types, heads, kv_heads, head, pairs, adjacent, window, s
     count = sum(chain + len(parents) for _, chain, parents in segments)
     qkv, ancestry = randn(count, heads + 2 * kv_heads, head), torch.zeros(count, 8).byte()
     frequencies = (0.6 ** torch.arange(pairs)).to(rig.device)
-    layer = Attention(cache, layout, heads, 0.3, window, frequencies, adjacent, 1.1)
+    sinks = 3 + randn(heads) if adjacent else None
+    on_device = None if sinks is None else sinks.to(rig.device)
+    layer = Attention(cache, layout, heads, 0.3, window, frequencies, adjacent, 1.1, on_device)
     described, positions, owners, expected = [], [], [], []
     for owner, (cached, chain, parents) in enumerate(segments):
         stored = [
@@ -227,7 +285,9 @@ def test_attention(rig, types, heads, kv_heads, head, pairs, adjacent, window, s
             seen = torch.stack([stored[index] for index in path[-window:]], dim=2)
             keys, values = seen.repeat_interleave(heads // kv_heads, dim=1)
             scores = 0.3 * keys @ rotate(q, position, layer)[:, :, None]
-            expected.append((scores.softmax(1) * values).sum(1).ravel())
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.double()[:, None, None]], 1)
+            expected.append((scores.softmax(1)[:, : keys.shape[1]] * values).sum(1).ravel())
             for depth, index in enumerate(path[trunk:]):
                 ancestry[row, index - trunk] = depth + 1
             positions.append(position)

@@ -26,9 +26,10 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=["quantised", "sliding window", "q8_0 cache"])
+@pytest.fixture(scope="module", params=["quantised", "sliding window", "q8_0 cache", "experts"])
 def model(request, device, quantised):
-    path = tiny.folder("gemma3") if request.param == "sliding window" else quantised
+    family = {"sliding window": "gemma3", "experts": "gptoss"}.get(request.param)
+    path = tiny.folder(family) if family else quantised
     types = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"} if "q8_0" in request.param else {}
     with running.loaded(path, device=device, ctx_size=256, sequences=3, **types) as model:
         yield model
@@ -57,7 +58,6 @@ def test_ancestry_marks_exactly_the_path_with_its_depths(parents):
 @given(st.integers(1, 70), st.integers(0, 70), trees, trees, st.integers(0, 1000))
 def test_two_trees_on_a_shared_prefix(model, shared, chain, first_tree, second_tree, seed):
     rng, cache = random.Random(seed), model.cache
-    free = cache.free_pages
 
     def tokens(count):
         return rng.choices(range(500), k=count)
@@ -67,7 +67,7 @@ def test_two_trees_on_a_shared_prefix(model, shared, chain, first_tree, second_t
     cache.keep(first, range(shared))
     segments = [
         Segment(first, tokens(chain + len(first_tree)), first_tree),
-        Segment(cache.fork(first), tokens(chain + len(second_tree)), second_tree),
+        Segment(cache.fork(first, shared), tokens(chain + len(second_tree)), second_tree),
     ]
     model.forward(segments)
     sizes = [len(segment.tokens) for segment in segments]
@@ -84,7 +84,7 @@ def test_two_trees_on_a_shared_prefix(model, shared, chain, first_tree, second_t
         assert_same(model, running.all_logits(model, 1)[0], alone(model, [*story, 7]))
     for segment in segments:
         cache.trim(segment.sequence, 0)
-    assert cache.free_pages == free
+    assert not cache.used_pages
 
 
 def test_decoding_row_by_row_matches_one_pass(model):

@@ -14,10 +14,15 @@ from support.reference import dequantised_llama, worst_error
 
 from noria import NoriaWarning
 from noria.base.units import MIB
+from noria.kernels.devices import Gpu
+from noria.model.cache import CachedSequence
 from noria.model.loading import load_transformer
-from noria.planning.placement import LEAST_STAGING, Tier, least_room, place
+from noria.model.passes import Segment
+from noria.planning.placement import Tier
 from noria.streaming.link import CudaLink
 from noria.streaming.reader import Reader
+
+ROWS = (1, 7, 1, 7, 1, 150, 1)
 
 
 class DawdlingCudaLink(CudaLink):
@@ -31,10 +36,14 @@ class DawdlingCudaLink(CudaLink):
         torch.cuda._sleep(random.choice((0, 0, 10_000_000)))
 
 
+@pytest.fixture
+def link(device):
+    return DawdlingCudaLink(Gpu(1)) if device == "cuda" else BlockingLink()
+
+
 def passes(plan, link=None):
     with closing(load_transformer(plan, link=link)) as model:
-        rows = (1, 7, 1, 7, 1, 150)
-        return torch.cat([running.chain_logits(model, range(n, 2 * n)) for n in rows])
+        return torch.cat([running.chain_logits(model, range(n, 2 * n)) for n in ROWS])
 
 
 @pytest.fixture
@@ -51,20 +60,69 @@ def slow_reads(monkeypatch):
 
 @pytest.mark.parametrize("spare", [0, 700_000, 1_300_000])
 @pytest.mark.parametrize("ram", [0, 500_000, 9 * MIB])
-def test_three_tiers_with_delays(quantised, device, spare, ram, slow_reads):
+def test_three_tiers_with_delays(quantised, device, link, spare, ram, slow_reads):
     plan = running.plan_for(quantised, device=device, ctx_size=256)
-    placement = place(plan.layout, least_room(plan.layout) + spare, LEAST_STAGING + ram)
-    assert placement.ring_bytes
-    link = DawdlingCudaLink(plan.device) if device == "cuda" else BlockingLink()
-    assert torch.equal(passes(replace(plan, placement=placement), link), passes(plan))
+    streamed = running.squeezed(plan, spare, ram)
+    assert streamed.placement.ring_bytes
+    assert torch.equal(passes(streamed, link), passes(plan))
 
 
 @pytest.mark.parametrize("spare", [0, 700_000, 1_300_000])
 def test_ram_and_disk_with_delays(quantised, spare, slow_reads):
     plan = running.plan_for(quantised, device="cpu", ctx_size=256)
-    placement = place(plan.layout, least_room(plan.layout) + spare, None)
-    assert placement.bytes_in(Tier.DISK, plan.layout.layer_matrices)
-    assert torch.equal(passes(replace(plan, placement=placement)), passes(plan))
+    streamed = running.squeezed(plan, spare)
+    assert streamed.streamed_bytes(Tier.DISK)
+    assert torch.equal(passes(streamed), passes(plan))
+
+
+@pytest.mark.parametrize(("spare", "ram"), [(0, 0), (300_000, 900_000), (900_000, 9 * MIB)])
+@pytest.mark.parametrize("kind", ["quantised", "with_experts"])
+def test_weights_give_way_to_the_cache_and_return(request, kind, device, link, spare, ram):
+    def story(model):
+        """A long text between the halves of a short one, whose last page lies beyond it."""
+        short, long, logits, given_way = CachedSequence(), CachedSequence(), [], []
+        for sequence, count in ((short, 20), *[(long, 150)] * 6, (short, 20), (short, 1)):
+            model.forward([Segment(sequence, range(sequence.length % 500, 700)[:count])])
+            model.cache.keep(sequence, range(count))
+            logits.append(running.all_logits(model, count))
+            if short.length == 40:
+                given_way.append(model.cache.smaller_size(2))
+                model.cache.trim(long, 0)
+                model.cache.shrink(2, [short])
+        return torch.cat(logits), given_way
+
+    options = {"device": device, "ctx_size": 1024, "no_cpu_experts": True}
+    plan = running.plan_for(request.getfixturevalue(kind), **options)
+    elastic = running.squeezed(plan, spare, ram, elastic=True)
+    with closing(load_transformer(plan)) as model:
+        expected, never = story(model)
+    with closing(load_transformer(elastic, link=link)) as model:
+        pinned = getattr(link, "pinned_bytes", None)
+        logits, given_way = story(model)
+        assert model.weights.placement == elastic.placement
+        assert getattr(link, "pinned_bytes", None) == pinned
+    assert torch.equal(logits, expected)
+    assert (never, bool(given_way[0])) == ([None], True)
+
+
+@pytest.mark.parametrize(("spare", "ram"), [(0, 0), (0, 9 * MIB), (1_500_000, 1_000_000)])
+def test_experts_in_three_tiers(with_experts, device, link, spare, ram, slow_reads):
+    plan = running.plan_for(with_experts, device=device, ctx_size=256, no_cpu_experts=True)
+    cached = running.squeezed(plan, spare, ram)
+    assert not cached.is_resident
+    assert torch.equal(passes(cached, link), passes(plan))
+
+
+def test_experts_that_the_cpu_multiplies(with_experts, device, link):
+    plan = running.plan_for(with_experts, device=device, ctx_size=256)
+    helped = replace(running.squeezed(plan, 500_000, 9 * MIB), cpu_experts=True)
+    with closing(load_transformer(helped, link=link)) as model:
+        dispatcher = model.mixture.dispatcher
+        dispatcher.link_rate = dispatcher.cpu_rate = rate = 1e6
+        logits = torch.cat([running.chain_logits(model, range(n, 2 * n)) for n in ROWS])
+    assert dispatcher.cpu_rate != rate
+    errors = (logits - passes(plan)).norm(dim=1) / logits.norm(dim=1)
+    assert errors.max() == 0 if device == "cpu" else errors.quantile(0.9) < 0.02
 
 
 @pytest.mark.gpu
@@ -76,7 +134,7 @@ def test_a_real_refusal_to_pin_falls_back(quantised, accepted):
             return super().pin(host) and (len(self._pinned) <= accepted or super().pin(host))
 
     plan = running.plan_for(quantised, device="cuda", ctx_size=256)
-    streamed = replace(plan, placement=place(plan.layout, least_room(plan.layout), 64 * MIB))
+    streamed = running.squeezed(plan, ram=64 * MIB)
     with pytest.warns(NoriaWarning, match="pinned"):
         logits = passes(streamed, Refusing(plan.device))
     assert torch.equal(logits, passes(plan))

@@ -12,6 +12,7 @@ from noria.formats.config import Layer, Rope
 from noria.kernels.devices import Cpu, Gpu
 from noria.kernels.pages import CacheTypes
 from noria.planning.costs import forecast, offloading_seconds, pass_seconds
+from noria.planning.elastic import stretch
 from noria.planning.placement import Tier, total_footprint
 from noria.planning.plan import Budget, BudgetError, Demand, make_plan
 from noria.planning.rates import CARDS
@@ -86,9 +87,9 @@ def test_a_larger_budget_never_fails_where_a_smaller_one_works():
 
 
 def test_the_default_context():
-    assert on_gpu(context=None).capacity.context == 8192
-    assert on_gpu(Budget(4 * GIB, GIB), context=None).capacity.context == 2048
-    assert 20_000 <= on_gpu(context=None, least_context=20_000).capacity.context < 20_100
+    assert on_gpu(context=None).capacity.context == 32_768
+    assert on_gpu(Budget(4 * GIB, GIB), context=None).capacity.context == 4096
+    assert 40_000 <= on_gpu(context=None, least_context=40_000).capacity.context < 40_100
     with pytest.raises(NoriaError, match="131,072"):
         on_gpu(context=200_000)
 
@@ -96,7 +97,7 @@ def test_the_default_context():
 def test_a_default_context_stays_below_the_switch_of_longrope():
     layer = Layer(Rope((1.0,), False, long_frequencies=(0.1,), long_after=4096))
     model = shapes.checkpoint("llama-1b", layers=(layer,) * 16)
-    for needed, context in ((0, 4096), (4000, 4096), (5000, 8192)):
+    for needed, context in ((0, 4096), (4000, 4096), (5000, 32_768)):
         plan = make_plan(model, Gpu(8), GAMING_PC, Demand(least_context=needed, tree_rows=512))
         assert plan.capacity.context == context
 
@@ -104,15 +105,41 @@ def test_a_default_context_stays_below_the_switch_of_longrope():
 def test_a_q8_0_cache_takes_8_5_bits_a_value_and_leaves_the_draft_alone():
     types = CacheTypes("q8_0", "q8_0")
     plain, mixed, small = (
-        on_gpu(draft=SMALL, tree_rows=64, cache_types=each)
+        on_gpu(draft=SMALL, tree_rows=64, cache_types=each, context=1024)
         for each in (CacheTypes(), CacheTypes(values="q8_0"), types)
     )
-    values = 4096 * 80 * 2 * 8 * 128
-    bits = [8 * plan.overheads["cache"] / values for plan in (plain, mixed, small)]
+    values = 1024 * 80 * 2 * 8 * 128
+    bits = [8 * plan.placement.cache_bytes / values for plan in (plain, mixed, small)]
     assert bits == [16, 12.25, 8.5]
     assert small.overheads["draft"] == plain.overheads["draft"]
-    assert small.streamed_bytes(Tier.RAM) < plain.streamed_bytes(Tier.RAM) - 0.5e9
-    assert on_gpu(Budget(4 * GIB, GIB), context=None, cache_types=types).capacity.context == 4096
+    assert small.streamed_bytes(Tier.RAM) < plain.streamed_bytes(Tier.RAM) - 0.1e9
+    assert on_gpu(Budget(4 * GIB, GIB), context=None, cache_types=types).capacity.context == 8192
+
+
+def test_a_short_chat_hardly_pays_for_a_long_context():
+    short, long = (on_gpu(draft=SMALL, tree_rows=512, context=n) for n in (8192, 32_768))
+    assert long.streamed_bytes(Tier.RAM) < 1.002 * short.streamed_bytes(Tier.RAM)
+
+
+@settings(max_examples=40)
+@given(st.integers(13 * GIB, 56 * GIB), st.floats(0, 1))
+def test_any_size_of_cache_fits_beside_what_stays(room, part):
+    plan = on_gpu(Budget(room, 48 * GIB), context=32_768)
+    placement, wanted = plan.placement, int(part * 32_768 * 80 * 4096)
+    evicted, cache_bytes, ring_bytes = stretch(plan.layout, placement, wanted)
+    assert cache_bytes >= wanted
+    staying = total_footprint(placement.yielding[evicted:])
+    assert cache_bytes + ring_bytes + staying == placement.arena_bytes
+    assert not evicted or cache_bytes < wanted + 0.2e9
+    layers = [int(info.name.split(".")[1]) for info in placement.yielding[:evicted]]
+    assert evicted < 32 or {layer // 20 for layer in layers} == {0, 1, 2, 3}
+
+
+def test_many_sequences_get_more_cache_unless_that_would_stream_a_resident_model():
+    assert on_gpu(sequences=256).capacity.cache_tokens > 32_768
+    tight = make_plan(SMALL, Gpu(8), Budget(2 * GIB, GIB), Demand(4096, sequences=256))
+    assert tight.is_resident
+    assert 4096 <= tight.capacity.cache_tokens <= tight.placement.cache_bytes / 32_768
 
 
 def test_a_cap_on_resident_layers():

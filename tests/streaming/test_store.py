@@ -16,7 +16,7 @@ from noria.base.units import MIB
 from noria.formats.checkpoint import Extent, TensorInfo, locate
 from noria.formats.tensor_types import TYPES
 from noria.planning.layout import Layout
-from noria.planning.placement import LEAST_STAGING, Tier, least_room, place
+from noria.planning.placement import LEAST_STAGING, CacheSizes, Tier, least_room, place
 from noria.streaming import reader
 from noria.streaming.store import WeightStore
 
@@ -44,7 +44,7 @@ class Model:
     @contextmanager
     def store(self, link=None, spare=0, ram=0):
         host_room = LEAST_STAGING + ram if link else None
-        placement = place(self.layout, least_room(self.layout) + spare, host_room)
+        placement = place(self.layout, least_room(self.layout) + spare, host_room, CacheSizes())
         with closing(WeightStore(self.layout, placement, link)) as store:
             store.load(lambda size: None)
             yield store
@@ -109,14 +109,14 @@ def test_streamed_bytes_are_counted_by_tier(model):
         model.check_pass(store, link)
         for tier in (Tier.RAM, Tier.DISK):
             expected = store.placement.bytes_in(tier, model.layout.layer_matrices)
-            assert store.streamed_bytes[tier] == expected > 0
+            assert store.traffic[tier] == expected > 0
 
 
 def test_refused_pinning_falls_back(model):
     link = SimulatedLink(most_pinned=LEAST_STAGING + MIB // 4)
     with pytest.warns(NoriaWarning, match="not be pinned"), model.store(link, ram=9 * MIB) as store:
         model.check_pass(store, link)
-        assert not store.streamed_bytes[Tier.DISK]
+        assert not store.traffic[Tier.DISK]
 
 
 @pytest.mark.parametrize("refused_at", ["open", "preadv"])
@@ -168,10 +168,10 @@ def test_a_file_that_changes_is_an_error(model, link, damage):
 def test_widening_streams_less(model, link):
     with model.store(link) as store:
         model.check_pass(store, link)
-        before = store.streamed_bytes.pop(Tier.DISK)
+        before = store.traffic.pop(Tier.DISK)
         store.widen(MIB)
         model.check_pass(store, link)
-        assert before - MIB <= store.streamed_bytes[Tier.DISK] < before
+        assert before - MIB <= store.traffic[Tier.DISK] < before
 
 
 def test_closing_leaves_no_thread_file_or_pinned_memory(model, link):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 
@@ -11,7 +12,8 @@ from noria.engine.sources import Source
 from noria.model.cache import CachedSequence
 from noria.model.loading import load_transformer
 from noria.model.passes import Segment
-from noria.planning.capacity import LOGIT_ROWS
+from noria.planning.capacity import LOGIT_ROWS, cache_bytes
+from noria.planning.placement import CacheSizes, least_host_room, least_room, place
 
 
 def plan_for(model, sequences=1, **options):
@@ -22,6 +24,17 @@ def plan_for(model, sequences=1, **options):
         Planner.here(Source(model), settings)
         .demanding(sequences=sequences, contexts=sequences)
         .plan()
+    )
+
+
+def squeezed(plan, spare=0, ram=None, *, elastic=False):
+    """With `spare` bytes beyond the least that works. `ram` is the same for RAM beside a GPU."""
+    layout, config, types = plan.layout, plan.checkpoint.config, plan.capacity.cache_types
+    most = cache_bytes(config, types, plan.capacity.cache_tokens)
+    sizes = CacheSizes(cache_bytes(config, types, 64) if elastic else most, most)
+    host_room = None if ram is None else least_host_room(layout) + ram
+    return replace(
+        plan, placement=place(layout, least_room(layout, most) + spare, host_room, sizes)
     )
 
 

@@ -130,5 +130,10 @@ def _holding(plan: Plan, checkpoint: Checkpoint) -> Plan:
     """The same places for a checkpoint that differs only in what is on disk."""
     layout, placement = Layout.of(checkpoint), plan.placement
     largest = max(total_footprint(placement.streamed(group)) for group in layout.groups)
-    placement = replace(placement, ring_bytes=max(placement.ring_bytes, RING_DEPTH * largest))
+    widening = max(RING_DEPTH * largest - placement.ring_bytes, 0)
+    placement = replace(
+        placement,
+        ring_bytes=placement.ring_bytes + widening,
+        arena_bytes=placement.arena_bytes + widening,
+    )
     return replace(plan, checkpoint=checkpoint, layout=layout, placement=placement)

@@ -44,7 +44,9 @@ def plan_scoring(
         window_bytes = cache_bytes(config, types, len(windows[0]))
         enough = PASS_CHUNKS * first.device.chunk_rows // len(windows[0])
         together = max(min(len(windows), enough, budget.room // 4 // window_bytes), 1)
-        planner = planner.demanding(sequences=together, contexts=together)
+        planner = planner.demanding(
+            sequences=together, contexts=together, pass_rows=together * len(windows[0])
+        )
         try:
             plans.append(planner.plan(progress))
         except BudgetError as error:

@@ -112,7 +112,7 @@ def test_a_row_is_prepared_the_same_alone_and_among_others(backends, step):
 
     def prepare(backend, rows):
         if step == "norm":
-            backend.norm(rows, weight[:36], 1e-5)
+            backend.norm(rows, weight[:36], 1e-5, rows)
             return rows
         operand = (
             backend.normed(rows, weight, 1e-5) if step == "normed" else backend.gated(rows, step)

@@ -6,13 +6,14 @@ A process either interprets kernels or compiles them, so this runs in one of its
 import json
 import re
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from noria.base.progress import silent
 from noria.formats.tensor_types import TYPES
-from noria.kernels.interface import Attention, Limits, Matrix, Rows
+from noria.kernels.interface import Addends, Attention, ExpertJob, ExpertKind, Limits, Matrix, Rows
 from noria.kernels.pages import CacheTypes, PageLayout
 from noria.kernels.triton.backend import TritonBackend
 from noria.kernels.triton.compiling import compile_all
@@ -51,7 +52,12 @@ def work(backend):
     for rows in (32, 256):
         for outputs, inputs in ((57344, 8192), (8192, 28672), (2048, 2048), (576, 576)):
             multiply(TYPES["Q4_K"], rows, outputs, inputs)
-    backend.norm(x[:4, :256], x[0, :128], 1e-5)
+    backend.norm(x[:4, :256], x[0, :128], 1e-5, x[:4, :256])
+    kind = ExpertKind((TYPES["MXFP4"],) * 3, 2880, 2880, "clamped_swiglu", True, 1 / 8)
+    one = np.zeros(1, np.int64)
+    for rows in (1, 8, 1024):
+        backend.experts(x[:rows], one, [ExpertJob(0, 0, 0, 0, 0, 0, 1)], kind, x.view(-1))
+    backend.combine(x, Addends(one, one, one.astype(np.float32)))
     backend.add(x[:4, :256], x[0, :256])
     for rows in (1, 32, 1024):
         backend.normed(x[:rows, :16384], x[0], 1e-5)
@@ -62,7 +68,8 @@ def work(backend):
         for head, window, types in caches:
             layout = PageLayout(8, head, types)
             cache = torch.empty(2, layout.size_bytes // 2, dtype=torch.float16)
-            layer = Attention(cache, layout, 64, 0.1, window, x[0, : head // 2], True, 1.0)
+            sinks = x[0] if window else None
+            layer = Attention(cache, layout, 64, 0.1, window, x[0, : head // 2], True, 1.0, sinks)
             backend.attended(x[:rows], described, layer)
 
 
@@ -75,7 +82,7 @@ def tensor_core_layouts(ir):
 
 def main():
     triton.runtime.driver.set_active(AbsentCard())
-    limits = Limits(rows=1024, inputs=28672, heads=64, head_width=256, keys=4096)
+    limits = Limits(rows=1024, inputs=28672, heads=64, head_width=256, keys=4096, used_experts=4)
     card = Card(82, (Method(8, False, False), Method(256, False, True), Method(1024, True, False)))
     backend = TritonBackend(limits, torch.device("cpu"), card)
     for kernel in compile_all(backend.rehearse(lambda: work(backend)), 2, silent):
