@@ -17,10 +17,10 @@ import smaller_pc
 
 from noria.formats.sources import open_checkpoint
 from noria.kernels.devices import choose_device
+from noria.kernels.host_memory import allocate_host
 from noria.planning.layout import Layout
 from noria.planning.placement import MOST_STAGING, RING_DEPTH, STAGING_SLOTS, total_footprint
 from noria.planning.probe import disk_rate
-from noria.streaming.host_memory import allocate_host
 from noria.streaming.link import Link, open_link
 from noria.streaming.movers import OverLink
 from noria.streaming.reader import Reader

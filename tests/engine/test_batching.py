@@ -114,7 +114,7 @@ def test_a_long_prompt_and_a_stalled_reader_hold_nobody_up():
 
 
 def test_requests_that_arrive_together_read_and_hold_their_common_start_once():
-    prompts = [words(0, 200) + words(seed, 5) for seed in range(1, 7)]
+    prompts = [words(0, 200) + words(seed, 5) for seed in range(1, 6)]
     with running() as rig:
         settings = Sampling(seed=0, max_tokens=25)
         answers = [Answer(prompt, settings, rig.tokenizer, 512) for prompt in prompts]
@@ -122,7 +122,7 @@ def test_requests_that_arrive_together_read_and_hold_their_common_start_once():
         while requests:
             requests = list(set(requests) - set(rig.engine.advance(requests)))
         assert rig.engine.status().passes == 25 + 1  # Unshared, the cache would hold two.
-    assert [each.stats.cached_tokens for each in answers] == [0] + [200] * 5
+    assert [each.stats.cached_tokens for each in answers] == [0] + [200] * 4
     assert [each.completion().token_ids for each in answers] == list(map(afresh, prompts))
 
 

@@ -19,9 +19,9 @@ from noria import NoriaError, NoriaWarning
 from noria.formats.checkpoint import Extent, TensorInfo, locate
 from noria.formats.tensor_types import TYPES
 from noria.kernels.devices import Gpu
+from noria.kernels.host_memory import allocate_host
 from noria.planning.placement import total_footprint
 from noria.streaming import cufile, direct_storage, storage_trial
-from noria.streaming.host_memory import allocate_host
 from noria.streaming.link import CudaLink
 from noria.streaming.movers import OverLink, move_all
 from noria.streaming.reader import Reader

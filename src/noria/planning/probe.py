@@ -7,13 +7,13 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from noria.base.units import MIB
 from noria.kernels.devices import Device, Gpu
+from noria.kernels.host_memory import allocate_host
 from noria.planning.layout import ALIGNMENT
 from noria.planning.rates import Rates
 
@@ -50,15 +50,13 @@ def disk_rate(path: Path, seconds: float | None, readers: int = 12) -> float:
     def read(offsets: Iterator[int], flags: int, deadline: float) -> int:
         descriptor, done = os.open(path, os.O_RDONLY | flags), 0
         try:
-            with mmap.mmap(-1, piece, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as buffer:
-                with suppress(OSError):  # Small pages cut each read into many small requests.
-                    buffer.madvise(mmap.MADV_HUGEPAGE)
-                for offset in offsets:
-                    if not flags:
-                        os.posix_fadvise(descriptor, offset, piece, os.POSIX_FADV_DONTNEED)
-                    done += os.preadv(descriptor, [buffer], offset)
-                    if time.perf_counter() > deadline:
-                        break
+            buffer = allocate_host(piece).numpy().data
+            for offset in offsets:
+                if not flags:
+                    os.posix_fadvise(descriptor, offset, piece, os.POSIX_FADV_DONTNEED)
+                done += os.preadv(descriptor, [buffer], offset)
+                if time.perf_counter() > deadline:
+                    break
         finally:
             os.close(descriptor)
         return done

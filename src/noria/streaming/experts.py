@@ -12,11 +12,11 @@ from torch import Tensor
 from noria.base.errors import warn
 from noria.base.progress import Advance
 from noria.base.units import MIB
+from noria.kernels.host_memory import allocate_host
 from noria.planning.experts import Slots, count_within, slot_sizes
 from noria.planning.layout import Layout
 from noria.planning.placement import Tier
 from noria.streaming.expert_slots import SlotRow, Stored
-from noria.streaming.host_memory import allocate_host
 from noria.streaming.link import Event, Link
 from noria.streaming.reader import READ_THREADS, Reader
 from noria.streaming.shelves import NOWHERE, Heat, Worth, discount_copies, favour_later_layers

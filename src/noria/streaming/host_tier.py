@@ -9,9 +9,9 @@ from noria.base.errors import warn
 from noria.base.progress import Advance
 from noria.base.units import format_size
 from noria.formats.checkpoint import TensorInfo
+from noria.kernels.host_memory import allocate_host
 from noria.planning.layout import footprint
 from noria.planning.placement import STAGING_SLOTS, total_footprint
-from noria.streaming.host_memory import allocate_host
 from noria.streaming.link import Link
 from noria.streaming.movers import IntoRam
 from noria.streaming.reader import Reader

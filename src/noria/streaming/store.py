@@ -12,17 +12,19 @@ from torch import Tensor
 
 from noria.base.progress import Advance
 from noria.formats.checkpoint import TensorInfo
+from noria.kernels.host_memory import allocate_host
 from noria.kernels.interface import Matrix
 from noria.planning.elastic import Stretch, stretch
 from noria.planning.layout import Layout
 from noria.planning.placement import Placement, Tier, spread, total_footprint
+from noria.streaming.direct_storage import DirectStorage
 from noria.streaming.experts import ExpertCache
-from noria.streaming.host_memory import allocate_host
 from noria.streaming.host_tier import HostTier
 from noria.streaming.link import Link
 from noria.streaming.movers import IntoRam, Mover, OverLink
 from noria.streaming.reader import READ_THREADS, Reader
 from noria.streaming.ring import Ring, arrivals
+from noria.streaming.storage_trial import open_storage
 
 
 def as_matrix(info: TensorInfo, data: Tensor) -> Matrix:
@@ -45,6 +47,8 @@ class WeightStore:
         self._row_readers = ThreadPoolExecutor(READ_THREADS, "noria-rows")
         self._host = HostTier(link, placement.refuge_bytes) if link else None
         self._resident: dict[str, Matrix] = {}
+        self._reader_choice = reader
+        self._storage: DirectStorage | None = None
         self._ring: Ring | None = None
         self._upcoming: Iterator[int] = iter(())
         self.experts: ExpertCache | None = None
@@ -66,6 +70,11 @@ class WeightStore:
         """Read what lives in memory. An exception from `advance` abandons the work."""
         if self._host:
             self._host.stage(self.placement.staging_bytes)
+        if self._reader_choice == "gds" or self._is_streamed_from_disk:
+            self._storage = open_storage(
+                self._reader_choice, self._layout.matrices, self._link, self._mover
+            )
+        if self._host:
             self._host.load(self._in(Tier.RAM), self._layout.embedding, self._reader, advance)
         yielding = {info.name for info in self.placement.yielding}
         fixed = [info for info in self._in(self.placement.home) if info.name not in yielding]
@@ -150,10 +159,16 @@ class WeightStore:
         self._row_readers.shutdown()
         if self.experts:
             self.experts.close()
+        if self._storage:
+            self._storage.close()
         if self._link:
             self._link.close()
         self._reader.close()
         self._resident, self._host, self.experts, self.arena = {}, None, None, torch.empty(0)
+
+    @property
+    def _is_streamed_from_disk(self) -> bool:
+        return bool(self.placement.bytes_in(Tier.DISK, self._layout.layer_matrices))
 
     def _in(self, tier: Tier) -> list[TensorInfo]:
         return [info for info in self._layout.matrices if self.placement.tiers[info.name] is tier]
@@ -161,19 +176,22 @@ class WeightStore:
     def _allocate(self, size: int) -> Tensor:
         return self._link.allocate(size) if self._link else allocate_host(size)
 
-    def _mover(self, tensors: Sequence[TensorInfo], *, repeat: bool) -> Mover:
-        link, host = self._link, self._host
+    def _mover(self, tensors: Sequence[TensorInfo], ring: Tensor | None = None) -> Mover:
+        """For moving `tensors` once, or into a `ring` over and over."""
+        link, host, storage = self._link, self._host, self._storage
         if not link or not host:
             return IntoRam(self._reader)
-        staged = [info for info in tensors if info.name not in host.pinned]
-        order = itertools.cycle(staged) if repeat else iter(staged)
-        return OverLink(self._reader, link, host.slots, order, host.pinned, host.pageable)
+        direct = storage.takes(info for info in tensors if info not in host) if storage else set()
+        staged = [i for i in tensors if i.name not in host.pinned and i.name not in direct]
+        order = iter(staged) if ring is None else itertools.cycle(staged)
+        mover = OverLink(self._reader, link, host.slots, order, host.pinned, host.pageable)
+        return storage.mover(direct, mover, ring) if storage and direct else mover
 
     def _make_resident(
         self, tensors: Sequence[TensorInfo], memory: Tensor, advance: Advance
     ) -> None:
         arrived = {}
-        with closing(self._mover(tensors, repeat=False)) as mover:
+        with closing(self._mover(tensors)) as mover:
             for info, _, data in arrivals(mover, tensors, memory):
                 arrived[info.name] = as_matrix(info, data)
                 advance(info.size)
@@ -216,8 +234,9 @@ class WeightStore:
         groups = {index: group for index, group in groups.items() if group}
         if groups:
             _, start, size = self._stretch
-            mover = self._mover(list(itertools.chain(*groups.values())), repeat=True)
-            self._ring = Ring(self.arena[start : start + size], list(groups.values()), mover)
+            memory = self.arena[start : start + size]
+            mover = self._mover(list(itertools.chain(*groups.values())), memory)
+            self._ring = Ring(memory, list(groups.values()), mover)
             self._upcoming = itertools.cycle(groups)
 
     def _stop_ring(self) -> None:

@@ -13,7 +13,7 @@ from noria.base.errors import NoriaError
 from noria.base.units import GIB, MIB
 from noria.formats.checkpoint import TensorInfo
 from noria.kernels.devices import Gpu
-from noria.streaming.host_memory import allocate_host
+from noria.kernels.host_memory import allocate_host
 from noria.streaming.link import CudaLink, Link
 from noria.streaming.movers import Mover, OverLink
 from noria.streaming.reader import Reader

@@ -20,6 +20,6 @@ def allocate_host(size: int) -> Tensor:
         raise NoriaError(f"the system refused {format_size(size)} of RAM. Lower --ram.") from error
     # A child process must not share pages that a disk or a GPU is writing to.
     region.madvise(mmap.MADV_DONTFORK)
-    with contextlib.suppress(OSError):  # Huge pages only make pinning quicker.
+    with contextlib.suppress(OSError):  # Huge pages only make pinning and direct reads quicker.
         region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)
