@@ -7,7 +7,6 @@ with 24 GiB of VRAM. It needs a card of 48 GB or more, 32 GB of RAM, and root fo
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -16,9 +15,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import batch
+import readers
 import smaller_pc
 import synthetic
 import torch
+from smaller_pc import result_of
 
 from noria.planning.probe import disk_rate
 
@@ -29,13 +31,6 @@ PLAIN = ("-c", 4096, "--draft", "none")
 
 def report(case: str, measured: str) -> None:
     print(f"| {case} | {measured} |", flush=True)
-
-
-def result_of(*command: object, vram: float | None = 24, ram: float | None = None) -> Any:
-    with smaller_pc.started(command, vram, ram) as process:
-        output = process.stdout.read()
-    print(output.decode(), end="", file=sys.stderr)
-    return json.loads(output)
 
 
 class Parts:
@@ -142,6 +137,21 @@ class Parts:
 
     def step_disk(self) -> None:
         self._step("llama-1b", self._from_disk, "--repeats", 5, ram=16)
+
+    def serving(self) -> None:
+        result = self._inside("--serving")
+        alone, together = result["tokens_per_s"]
+        report("32 requests together", f"{together:.1f} tokens/s, {together / alone:.1f}x one")
+        report("prompt of 32,768, q8_0 cache", f"{result['long_tokens_per_s']:,.0f} tokens/s")
+        sizes = ", ".join(f"{size / 1e9:.2f}" for size in result["streamed"])
+        report("GB a pass before, during and after it", sizes)
+
+    def batch(self) -> None:
+        report("noria batch", str(batch.measure(self._large, result_of)))
+
+    def readers(self) -> None:
+        for row in readers.on_gpu(self._large):
+            report(*row)
 
     def _step(self, draft: str, plain: Any, *options: object, ram: float | None = None) -> Any:
         step = self._inside("--draft", synthetic.ensure(self._folder, draft), *options, ram=ram)

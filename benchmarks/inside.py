@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from noria.base.options import LoadOptions, Sampling
 from noria.base.progress import silent
 from noria.decoding.sampler import Sampler
 from noria.decoding.speculator import Want
+from noria.decoding.steering import Steering
 from noria.decoding.tree import ROOT, TokenTree
 from noria.engine.answer import Answer
-from noria.engine.bench import time_pass
+from noria.engine.bench import measure_pass
 from noria.engine.engine import Engine
 from noria.engine.setup import Planner
 from noria.engine.sources import Source
@@ -27,6 +29,7 @@ from noria.planning.placement import Tier
 from noria.streaming.link import CudaLink
 
 NODES, WALK = 256, 10
+LONG_PROMPT = 32_768
 
 
 class Walker(Sampler):
@@ -77,6 +80,32 @@ def time_steps(engine: Engine, source: Source, steps: int) -> dict[str, float]:
         }
 
 
+def time_serving(engine: Engine, source: Source) -> dict[str, object]:
+    """One request, 32 together, and a long prompt between two short ones. Prompts count too."""
+    rng, context = random.Random(0), engine.plan.capacity.context
+    endless = Steering(logit_bias=dict.fromkeys(source.tokenizer.end_tokens, -100))
+
+    def run(count: int, prompt: int, new: int) -> tuple[float, int]:
+        """Seconds, and the bytes that the last pass streamed."""
+        prompts = [rng.choices(range(300, 9000), k=prompt) for _ in range(count)]
+        settings, start = Sampling(seed=0, max_tokens=new), time.perf_counter()
+        answers = [Answer(each, settings, source.tokenizer, context, endless) for each in prompts]
+        requests = set(map(engine.submit, answers))
+        while requests:
+            requests -= set(engine.advance(requests))
+        assert all(len(each.completion().token_ids) == new for each in answers)
+        return time.perf_counter() - start, engine.model.weights.traffic.total()
+
+    run(32, 16, 3)
+    (alone, before), (together, _) = run(1, 16, 16), run(32, 16, 16)
+    (long, during), (_, after) = run(1, LONG_PROMPT, 1), run(1, 16, 18)
+    return {
+        "tokens_per_s": [16 / alone, 32 * 16 / together],
+        "long_tokens_per_s": LONG_PROMPT / long,
+        "streamed": [before, during, after],
+    }
+
+
 def digest_logits(engine: Engine) -> str:
     digest, model = hashlib.sha256(), engine.model
     for rows in (1, 16, 256):
@@ -105,6 +134,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--draft", default="none", help="time whole steps with this draft")
     parser.add_argument("--digest", action="store_true", help="hash the logits of three passes")
+    parser.add_argument("--serving", action="store_true", help="many requests, and a long one")
     parser.add_argument("--pin-cap", type=int)
     parser.add_argument("--repeats", type=int, default=10)
     args = parser.parse_args()
@@ -115,16 +145,21 @@ def main() -> None:
         Source(args.model),
         LoadOptions(ctx_size=4096, draft=args.draft, draft_nodes=nodes),
     )
-    plan = Planner.here(source, options).plan()
+    if args.serving:
+        types = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
+        options = replace(options, ctx_size=LONG_PROMPT + 32, **types)
+    plan = Planner.here(source, options).demanding(sequences=32 if args.serving else 1).plan()
     result = {tier.value: plan.streamed_bytes(tier) for tier in (Tier.RAM, Tier.DISK)}
     with closing(Engine(plan, nodes, silent)) as engine:
         if args.digest:
             result["digest"] = digest_logits(engine)
-        if nodes:
+        if args.serving:
+            result |= time_serving(engine, source)
+        elif nodes:
             result |= time_steps(engine, source, args.repeats)
-            result["pass_s"] = time_pass(engine.model, NODES + 1, 0, 2)
+            result["pass_s"] = measure_pass(engine.model, NODES + 1, 0, 2).seconds
         else:
-            result["pass_s"] = time_pass(engine.model, 1, 0, args.repeats)
+            result["pass_s"] = measure_pass(engine.model, 1, 0, args.repeats).seconds
         result["unplanned_vram"] = torch.cuda.max_memory_allocated() - plan.home_bytes
     print(json.dumps(result))
 

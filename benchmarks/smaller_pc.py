@@ -4,11 +4,14 @@ The limits are enforced from outside, so they bind every engine alike. The speed
 arithmetic stay those of the host.
 """
 
+import json
 import os
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -60,3 +63,11 @@ def started(
             yield process
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args)
+
+
+def result_of(*command: object, vram: float | None = 24, ram: float | None = None) -> Any:
+    """The JSON that a command prints."""
+    with started(command, vram, ram) as process:
+        output = process.stdout.read()
+    print(" ".join(output.decode().split())[:2000], file=sys.stderr)
+    return json.loads(output)

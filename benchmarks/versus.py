@@ -26,7 +26,7 @@ import torch
 
 from noria.base.options import LoadOptions
 from noria.base.progress import silent
-from noria.engine.bench import time_pass
+from noria.engine.bench import measure_pass
 from noria.engine.setup import Planner
 from noria.engine.sources import Source
 from noria.formats.tensor_types import TYPES
@@ -70,13 +70,15 @@ def llama_rates(
 def noria_rate(model: Transformer, case: Case) -> float:
     """As llama-bench does, this takes only the last logits; decoding is at its mean depth."""
     depth, repeats = (case.depth + DECODED // 2, DECODED) if case.rows == 1 else (0, 3)
-    runs = [time_pass(model, case.rows, depth, repeats, all_logits=False) for _ in range(3)]
+    runs = [
+        measure_pass(model, case.rows, depth, repeats, all_logits=False).seconds for _ in range(3)
+    ]
     return case.rows / statistics.median(runs)
 
 
 def print_profile(model: Transformer, case: Case) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        time_pass(model, case.rows, 0, 2, all_logits=False)
+        measure_pass(model, case.rows, 0, 2, all_logits=False)
     kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
     print("; ".join(f"{k.key[:24]} {k.count} x {k.device_time:.1f} us" for k in kernels[:9]))
 

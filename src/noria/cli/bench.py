@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from noria.base.errors import NoriaError
 from noria.base.options import LoadOptions, Options, option
+from noria.base.units import format_size
 from noria.cli.arguments import Json
 from noria.cli.console import Bars, print_json, printable
 
@@ -74,19 +75,23 @@ def bench(model: str, trial: Trial, options: LoadOptions, as_json: Json = False)
 
 
 def _facts(timing: "Timing") -> dict[str, Any]:
+    rows, measured, limit, limit_seconds = timing
     return {
-        "rows": timing.rows,
-        "seconds": timing.seconds,
-        "tokens_per_s": timing.rows / timing.seconds,
-        "limit": timing.limit,
-        "limit_s": timing.limit_seconds,
-        "share": timing.limit_seconds / timing.seconds,
+        "rows": rows,
+        **measured._asdict(),
+        "tokens_per_s": rows / measured.seconds,
+        "limit": limit,
+        "limit_s": limit_seconds,
+        "share": limit_seconds / measured.seconds,
     }
 
 
 def _line(label: str, timing: "Timing") -> str:
-    rows, seconds, limit, limit_seconds = timing
-    return (
+    rows, (seconds, from_ram, from_disk, hit_rate), limit, limit_seconds = timing
+    line = (
         f"{f'{label} {rows:,}':<18}{seconds * 1e3:10.2f}{rows / seconds:11.2f}"
         f"{limit_seconds * 1e3:11.2f}   {limit_seconds / seconds:.0%} of {limit}"
     )
+    if hit_rate is not None:
+        line += f"; {format_size((from_ram + from_disk) / rows)} a token, {hit_rate:.0%} hits"
+    return line

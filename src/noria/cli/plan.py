@@ -50,7 +50,7 @@ def _parse_rate(text: str) -> float:
 
 
 def plan(model: str, options: LoadOptions, machine: Machine, as_json: Json = False) -> None:
-    """Show where each byte would go, and predict the speed. No weights are loaded."""
+    """Show where each byte would go, and predict the speed. Only --skip-threshold loads weights."""
     from noria.cli import plan_view
     from noria.engine.sources import Source
     from noria.planning.costs import forecast, offloading_seconds, pass_seconds
@@ -66,7 +66,7 @@ def plan(model: str, options: LoadOptions, machine: Machine, as_json: Json = Fal
     speculating = planner.demanding(tree_rows=planner.demand.tree_rows or planner.device.tree_rows)
     plans = {_draft_name(p): p for p in (plain, *speculating.candidates(rates), chosen)}
     drafts = [{"draft": name, **_outlook(each, rates)} for name, each in plans.items()]
-    offloading = 1 / offloading_seconds(plain, rates) if rates.link and not plain.is_resident else 0
+    offloading = 1 / offloading_seconds(plain, rates) if rates.link and plain.has_free_rows else 0
     speed = forecast(chosen, rates).tokens_per_s
     if as_json:
         passes = {rows: pass_seconds(chosen, rates, rows) for rows in ROW_LADDER}

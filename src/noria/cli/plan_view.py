@@ -3,6 +3,7 @@
 from typing import Any
 
 from noria.base.units import format_size
+from noria.planning.capacity import cache_bytes
 from noria.planning.placement import Tier
 from noria.planning.plan import Budget, Plan
 from noria.planning.rates import Rates
@@ -56,7 +57,24 @@ def picture(plan: Plan, budget: Budget) -> str:
         f"{format_size(plan.streamed_bytes(tier))} from {_LABELS[tier]}"
         for tier in _tiers(plan)[1:]
     ]
-    return "\n".join([*lines, f"each pass streams: {', '.join(streamed)}"])
+    if plan.layout.experts:
+        hits = f"{_hit_rate(plan):.0%} cache hits"
+        lines.append(f"each token moves: {', '.join(streamed)}; {hits}, if routing is even")
+    else:
+        lines.append(f"each pass streams: {', '.join(streamed)}")
+    if _full_cache(plan) > plan.placement.cache_bytes:
+        lines.append(f"the cache grows to {format_size(_full_cache(plan))}, as weights give way")
+    return "\n".join(lines)
+
+
+def _hit_rate(plan: Plan) -> float | None:
+    total = plan.layout.expert_bytes
+    return plan.expert_bytes(plan.placement.home) / total if total else None
+
+
+def _full_cache(plan: Plan) -> int:
+    capacity = plan.capacity
+    return cache_bytes(plan.checkpoint.config, capacity.cache_types, capacity.cache_tokens)
 
 
 def facts(plan: Plan) -> dict[str, Any]:
@@ -68,6 +86,8 @@ def facts(plan: Plan) -> dict[str, Any]:
         "weights": {tier.value: plan.weight_bytes(tier) for tier in Tier},
         "streamed": {tier.value: plan.streamed_bytes(tier) for tier in (Tier.RAM, Tier.DISK)},
         "beside": _beside(plan),
+        "full_cache": _full_cache(plan),
+        "hit_rate": _hit_rate(plan),
     }
 
 

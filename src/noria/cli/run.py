@@ -124,4 +124,10 @@ def statistics(completion: Completion) -> str:
             f"streamed: {format_size(stats.bytes_from_ram)} from RAM, "
             f"{format_size(stats.bytes_from_disk)} from disk"
         )
+    if stats.expert_uses:
+        moved = (stats.bytes_from_ram + stats.bytes_from_disk) / (
+            prompt + len(completion.token_ids)
+        )
+        hits = stats.expert_hits / stats.expert_uses
+        lines.append(f"experts: {hits:.0%} cache hits, {format_size(moved)} moved for each token")
     return "\n".join(lines)

@@ -16,7 +16,7 @@ from noria.decoding.model_drafter import DraftModel
 from noria.decoding.speculator import Speculator
 from noria.engine.answer import Answer
 from noria.engine.batch import Batch
-from noria.engine.bench import time_pass
+from noria.engine.bench import measure_pass
 from noria.engine.prefix_files import PrefixFiles, cache_key, private_folder
 from noria.engine.prefixes import Prefixes
 from noria.engine.request import Request
@@ -154,7 +154,7 @@ class Engine:
         """In a short answer, capturing these would take back what small trees bring."""
         for rows in self.speculator.ladder if self.speculator else [1]:
             if rows <= min(CAPTURED_AHEAD, self.plan.capacity.context):
-                time_pass(self.model, rows, depth=0, repeats=1)
+                measure_pass(self.model, rows, depth=0, repeats=1)
 
     def _dismiss_draft(self, speculator: Speculator) -> None:
         """Stop using a useless draft, and give its memory to the weights that it displaced."""

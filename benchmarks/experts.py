@@ -1,0 +1,118 @@
+"""Models with experts, beside llama.cpp at its best `--n-cpu-moe`, as on a smaller PC.
+
+    python benchmarks/experts.py FOLDER --llama-bench PATH [--models NAME ...] [--ram 0 8]
+
+It writes 47 GB of synthetic models to FOLDER, and needs root for the RAM limit. Both engines get
+random tokens.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import smaller_pc
+import synthetic
+
+from noria.base.options import LoadOptions
+from noria.engine.bench import measure_pass
+from noria.engine.setup import Planner
+from noria.engine.sources import Source
+from noria.kernels.devices import default_threads
+from noria.model.loading import load_transformer
+from noria.planning.layout import Layout
+
+VRAM_GIB = {"mixtral-8x7b": 12, "qwen3-30b-a3b": 8}
+PROMPT = 2048
+
+
+def ours(path: Path) -> dict[str, Any]:
+    """Decoding is also timed without the CPU's help, and without fetching ahead."""
+    plan = Planner.here(Source(path), LoadOptions(ctx_size=4096, draft="none")).plan()
+    from_disk = plan.streamed_bytes("disk")
+    tokens = int(min(20e9 / from_disk, 64)) if from_disk else 96
+    with closing(load_transformer(plan)) as model:
+        dispatcher = model.mixture.dispatcher
+        results = {"prompt": measure_pass(model, PROMPT, 0, 1, all_logits=False)}
+        measure_pass(model, 1, 0, 2 if from_disk else 16, seed=1)
+        results["decode"] = measure_pass(model, 1, 0, tokens, seed=2)
+        if not from_disk:
+            no_cpu = patch.object(dispatcher, "cpu_rate", None)
+            no_guess = patch.object(dispatcher, "room_ahead", lambda size: 0)
+            with no_cpu:
+                results["decode, no CPU"] = measure_pass(model, 1, 0, tokens // 2, seed=3)
+            with no_guess:
+                results["decode, not ahead"] = measure_pass(model, 1, 0, tokens // 2, seed=4)
+            with no_cpu, no_guess:
+                results["decode, neither"] = measure_pass(model, 1, 0, tokens // 2, seed=5)
+        print(dispatcher, file=sys.stderr)
+    return {case: measured._asdict() for case, measured in results.items()}
+
+
+def theirs(
+    program: str, path: Path, vram: int, ram: int, least: int, options: list[object]
+) -> tuple[int, list[float]]:
+    """The fewest layers on the CPU with which it runs, and its rates."""
+    command = [program, "-m", path, "-o", "json", "-ngl", 99, "-fa", "on", "-t", default_threads()]
+    for layers in range(least, least + 8):
+        with suppress(subprocess.CalledProcessError):
+            rows = smaller_pc.result_of(*command, "-ncmoe", layers, *options, vram=vram, ram=ram)
+            return layers, [row["avg_ts"] for row in rows]
+    raise SystemExit("llama.cpp did not run")
+
+
+def compare(path: Path, vram: int, ram: int, program: str | None) -> None:
+    measured = smaller_pc.result_of(sys.executable, __file__, path, vram=vram, ram=ram)
+    peer = {}
+    if program:
+        layout = Layout.of(Source(path).checkpoint)
+        room = vram * smaller_pc.GIB - 0.6e9 - layout.bytes_used(0)
+        least = len(layout.experts) - int(room / layout.expert_bytes * len(layout.experts))
+        long = ["-p", PROMPT, "-b", PROMPT, "-ub", PROMPT]
+        if ram:
+            smaller_pc.evict(path)
+            tokens = 8 if layout.bytes_per_pass > 4e9 else 32
+            options = [*long, "-n", tokens, "-r", 1, "--no-warmup"]
+            layers, (prompt, decode) = theirs(program, path, vram, ram, least, options)
+            peer = {"prompt": (prompt, layers), "decode": (decode, layers)}
+        else:
+            for case, options in (("decode", ["-p", 0, "-n", 32]), ("prompt", [*long, "-n", 0])):
+                options += ["-r", 3, "-lm", "none"]
+                least, (rate,) = theirs(program, path, vram, ram, least, options)
+                peer[case] = rate, least
+    for case, each in measured.items():
+        rate = (PROMPT if case == "prompt" else 1) / each["seconds"]
+        moved = f"{each['bytes_from_ram'] / 1e9:.2f} | {each['bytes_from_disk'] / 1e9:.2f}"
+        beside = (
+            "{:,.2f} at {} | {:.2f}x".format(*peer[case], rate / peer[case][0])
+            if case in peer
+            else " | "
+        )
+        cells = f"{rate:,.2f} | {beside} | {each['hit_rate']:.0%} | {moved}"
+        print(f"| {path.stem} | {ram or 'ample'} | {case} | {cells} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", type=Path, help="FOLDER; or a model, to time noria alone")
+    parser.add_argument("--llama-bench")
+    parser.add_argument("--models", nargs="+", default=list(VRAM_GIB), choices=VRAM_GIB)
+    parser.add_argument("--ram", nargs="+", type=int, default=[0, 8], help="GiB; 0 for no limit")
+    args = parser.parse_args()
+    if args.path.is_file():
+        print(json.dumps(ours(args.path)))
+        return
+    args.path.mkdir(parents=True, exist_ok=True)
+    print("| model | RAM | case | noria | llama.cpp | ratio | hits | GB from RAM | from disk |")
+    for ram in args.ram:
+        for name in args.models:
+            path = synthetic.ensure(args.path, name)
+            compare(path, VRAM_GIB[name], ram, args.llama_bench)
+
+
+if __name__ == "__main__":
+    main()
