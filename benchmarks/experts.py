@@ -27,6 +27,8 @@ from noria.model.loading import load_transformer
 from noria.planning.layout import Layout
 
 VRAM_GIB = {"mixtral-8x7b": 12, "qwen3-30b-a3b": 8}
+CPU_LAYERS = {"mixtral-8x7b": (20, 21), "qwen3-30b-a3b": (30, 33)}
+"""The least `--n-cpu-moe` that can fit, for decoding and for the prompt. More are tried next."""
 PROMPT = 2048
 
 
@@ -34,7 +36,7 @@ def ours(path: Path) -> dict[str, Any]:
     """Decoding is also timed without the CPU's help, and without fetching ahead."""
     plan = Planner.here(Source(path), LoadOptions(ctx_size=4096, draft="none")).plan()
     from_disk = plan.streamed_bytes("disk")
-    tokens = int(min(20e9 / from_disk, 64)) if from_disk else 96
+    tokens = int(min(20e9 / from_disk, 64)) if from_disk else 64
     with closing(load_transformer(plan)) as model:
         dispatcher = model.mixture.dispatcher
         results = {"prompt": measure_pass(model, PROMPT, 0, 1, all_logits=False)}
@@ -55,13 +57,13 @@ def ours(path: Path) -> dict[str, Any]:
 
 def theirs(
     program: str, path: Path, vram: int, ram: int, least: int, options: list[object]
-) -> tuple[int, list[float]]:
-    """The fewest layers on the CPU with which it runs, and its rates."""
+) -> tuple[float, int]:
+    """Its best rate, with the fewest layers on the CPU with which it runs."""
     command = [program, "-m", path, "-o", "json", "-ngl", 99, "-fa", "on", "-t", default_threads()]
     for layers in range(least, least + 8):
         with suppress(subprocess.CalledProcessError):
             rows = smaller_pc.result_of(*command, "-ncmoe", layers, *options, vram=vram, ram=ram)
-            return layers, [row["avg_ts"] for row in rows]
+            return max(rows[0]["samples_ts"]), layers
     raise SystemExit("llama.cpp did not run")
 
 
@@ -69,21 +71,19 @@ def compare(path: Path, vram: int, ram: int, program: str | None) -> None:
     measured = smaller_pc.result_of(sys.executable, __file__, path, vram=vram, ram=ram)
     peer = {}
     if program:
-        layout = Layout.of(Source(path).checkpoint)
-        room = vram * smaller_pc.GIB - 0.6e9 - layout.bytes_used(0)
-        least = len(layout.experts) - int(room / layout.expert_bytes * len(layout.experts))
+        layout, least = Layout.of(Source(path).checkpoint), CPU_LAYERS[path.stem]
         long = ["-p", PROMPT, "-b", PROMPT, "-ub", PROMPT]
-        if ram:
-            smaller_pc.evict(path)
-            tokens = 8 if layout.bytes_per_pass > 4e9 else 32
-            options = [*long, "-n", tokens, "-r", 1, "--no-warmup"]
-            layers, (prompt, decode) = theirs(program, path, vram, ram, least, options)
-            peer = {"prompt": (prompt, layers), "decode": (decode, layers)}
-        else:
-            for case, options in (("decode", ["-p", 0, "-n", 32]), ("prompt", [*long, "-n", 0])):
-                options += ["-r", 3, "-lm", "none"]
-                least, (rate,) = theirs(program, path, vram, ram, least, options)
-                peer[case] = rate, least
+        cases = {"decode": ["-p", 0, "-n", 32, "-r", 2], "prompt": [*long, "-n", 0, "-r", 2]}
+        for (case, options), start in zip(cases.items(), least, strict=True):
+            options += ["-lm", "none"]
+            if ram:  # Its page cache gets the first repeat to fill.
+                tokens = ["-p", 0, "-n", 4 if layout.bytes_per_pass > 4e9 else 32, "-r", 2]
+                options = [
+                    *(tokens if case == "decode" else [*long, "-n", 0, "-r", 1]),
+                    "--no-warmup",
+                ]
+                smaller_pc.evict(path)
+            peer[case] = theirs(program, path, vram, ram, start, options)
     for case, each in measured.items():
         rate = (PROMPT if case == "prompt" else 1) / each["seconds"]
         moved = f"{each['bytes_from_ram'] / 1e9:.2f} | {each['bytes_from_disk'] / 1e9:.2f}"

@@ -59,7 +59,7 @@ class LoadOptions(Options):
     ram: str | int | None = option(
         None, str, "The most RAM to use, such as 512MiB. Default: what is free.", metavar="SIZE"
     )
-    device: str = option("auto", str, "auto, cpu, cuda or cuda:N.")
+    device: str = option("auto", str, "auto, cpu, cuda, cuda:N, or several: cuda:0,cuda:1.")
     threads: int | None = option(None, int, "CPU threads. Default: one a core.", within=(1, 1024))
     n_gpu_layers: int | None = option(
         None, int, "Keep at most this many layers' worth of weights resident.", "-ngl",
@@ -90,6 +90,13 @@ class LoadOptions(Options):
         None, str, "The splitting rule, for a GGUF that names none that is known.", metavar="RULE"
     )
 
+    cluster: str | None = option(
+        None, str, "Run on this Ray cluster's machines; `local` starts one here.", metavar="ADDRESS"
+    )
+    stages: int | None = option(
+        None, int, "With --cluster, split the model in this many. Default: one a GPU, or machine.",
+        within=(1, 64),
+    )  # fmt: skip
     reader: str = option("auto", str, "How the disk is read: auto, direct, buffered or gds.")
     no_cpu_experts: bool = option(
         False, bool, "Multiply all experts on the GPU: slower, but rounding never varies."

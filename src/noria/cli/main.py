@@ -1,5 +1,6 @@
 """The command's entry: its subcommands, and how errors, warnings and Ctrl-C end up."""
 
+import io
 import os
 import sys
 import warnings
@@ -63,6 +64,8 @@ def _show_warning(message: Warning | str, category: type[Warning], *details: Any
 def main() -> None:
     # torch's own threads would spin beside the CPU back end's, on work too small to share.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = _show_warning  # type: ignore[assignment]
     try:
         build_app()(prog_name="noria")

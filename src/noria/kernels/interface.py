@@ -88,8 +88,9 @@ class Attention(NamedTuple):
     """fp32 `[heads]`: a score that takes part in each softmax, and has no value"""
 
 
-class ExpertKind(NamedTuple):
-    """What the experts of a layer have in common."""
+@dataclass(frozen=True, eq=False)
+class ExpertKind:
+    """What the experts of some layers have in common. Work is remembered for each such object."""
 
     types: tuple[TensorType, ...]
     """Of gate, up and down."""
@@ -179,8 +180,8 @@ class Backend(Protocol[Operand]):
     def shared(self, count: int) -> "Tensor":
         """fp32 in RAM, which the device can reach too."""
 
-    def wait(self) -> None:
-        """Wait for the device, between layers of experts."""
+    def wait(self, copy: "tuple[Tensor, Tensor] | None" = None) -> None:
+        """Wait for the device, between layers of experts, and copy (to `shared`, from it)."""
 
     def capture(self, work: Callable[[], None], *, torch_ops: bool = False) -> Callable[[], None]:
         """A cheaper way to do `work` again, on whatever its tensors hold by then.

@@ -1,5 +1,6 @@
 """The experts of a layer: fetch those that its rows chose, and multiply those that are there."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,10 @@ from torch import Tensor
 from noria.formats.reading import read_vector
 from noria.kernels.interface import Addends, Backend, ExpertJob, ExpertKind
 from noria.model.dispatch import Dispatcher
-from noria.model.routing import Routing, Run, batches, route
+from noria.model.routing import Routing, Run, batches, route, stable_order
 from noria.planning.capacity import FEW_ROWS, routed_width
 from noria.planning.layout import FEED_FORWARD
+from noria.planning.placement import Tier
 from noria.planning.plan import Plan
 from noria.streaming.experts import ExpertCache
 
@@ -50,21 +52,27 @@ class Mixture:
         biases = None if self._biases is None else self._biases.to(wide.device)
         self._home = Workplace(backend, wide, results, biases)
         self._cpu: Workplace | None = None
+        kind_for = functools.cache(ExpertKind)
+        sizes, share = (config.width, config.hidden_width), plan.layout.chosen_share(1)
         self._kinds = [
-            ExpertKind(
-                tuple(info.type for info in layer[0]), config.width, config.hidden_width,
-                config.activation, biases is not None, config.experts.used / config.experts.count,
+            kind_for(
+                tuple(i.type for i in layer[0]),
+                *sizes,
+                config.activation,
+                biases is not None,
+                share,
             )
             for layer in plan.layout.experts
-        ]  # fmt: skip
+        ]
+        self._views: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
         self.dispatcher: Dispatcher | None = None
         """None where no link is involved."""
         self._guessed: list[int] = []
 
     def start(self, cpu: Backend[Any] | None) -> None:
         """Once the cache is loaded. `cpu` may multiply what is in RAM."""
-        if self._cache.link_rate:
-            self.dispatcher = Dispatcher(self._cache.link_rate)
+        if link_rate := self._cache.time_link(self._home.wide.view(torch.uint8)):
+            self.dispatcher = Dispatcher(link_rate)
         if cpu and self.dispatcher:
             pairs = min(FEW_ROWS * self._experts.used, self._plan.capacity.chunk_rows)
             results = self._home.backend.shared(pairs * self._width).view(pairs, -1)
@@ -78,24 +86,28 @@ class Mixture:
 
     def apply(self, layer: int, x: Tensor) -> None:
         """Add the experts' results to `x`, for the rows in `routed`."""
-        rows, count, cache = len(x), self._experts.count, self._cache
-        routed = self.routed[:rows]
-        seen = self._mirror[:rows].copy_(routed) if rows <= FEW_ROWS else routed
-        self._home.backend.wait()
-        logits = seen[:, self._width : self._width + self.routers(layer) * count]
-        routing = route(logits.unflatten(1, (-1, count)), self._experts, layer * count, self._scale)
+        rows, count, cache = x.shape[0], self._experts.count, self._cache
+        routed, mirror, logits = self._views_of(rows, self.routers(layer))
+        self._home.backend.wait((mirror, routed) if rows <= FEW_ROWS else None)
+        began, read = time.perf_counter(), cache.traffic[Tier.DISK]
+        routing = route(logits, self._experts, layer * count, self._scale)
         if not layer:
             cache.begin_pass(is_long=self._plan.layout.chosen_share(rows) > 0.9)
         weight = min(MOST_COUNTED_ROWS / rows, 1)
-        cache.note([run.key for run in routing.runs], [run.pairs * weight for run in routing.runs])
+        cache.note({run.key: run.pairs * weight for run in routing.runs})
         most = cache.most_at_once(layer * count)
         for first in range(0, len(routing.runs), most):
             if first:
                 self._home.backend.wait()
             wave = routing.runs[first : first + most]
             for_cpu = self._fetch(wave, routing, rows, is_last=first + most >= len(routing.runs))
+            is_reading = cache.traffic[Tier.DISK] > read
+            is_waiting = is_reading or bool(self.dispatcher and self.dispatcher.has_time_to_wait)
             for batch in batches(wave, self._plan.capacity.chunk_rows):
-                self._multiply(self._kinds[layer], batch, routing, for_cpu, x)
+                addends = self._multiply(layer, batch, routing, for_cpu, routed, is_waiting)
+                self._home.backend.combine(x, addends)
+        if self.dispatcher and rows <= FEW_ROWS and not is_reading:
+            self.dispatcher.note_layer_seconds(time.perf_counter() - began)
 
     def rehearse(self, x: Tensor) -> None:
         job = ExpertJob(0, 0, 0, 0, 0, 0, 1)
@@ -115,7 +127,7 @@ class Mixture:
         if not dispatcher:
             cache.request(absent, keys)
             return []
-        size, in_ram = cache.size(keys[0]), list(filter(cache.is_in_ram, absent))
+        size, in_ram = cache.size(keys[0]), set(filter(cache.is_in_ram, absent))
         may_help = rows <= FEW_ROWS and len(routing.rows) <= self._plan.capacity.chunk_rows
         misses = [(run.key, run.pairs) for run in wave if run.key in in_ram] if may_help else []
         for_cpu = dispatcher.divide(time.perf_counter(), size, misses)
@@ -135,44 +147,57 @@ class Mixture:
         return for_cpu
 
     def _multiply(
-        self, kind: ExpertKind, batch: list[Run], routing: Routing, for_cpu: list[int], x: Tensor
-    ) -> None:
+        self,
+        layer: int,
+        batch: list[Run],
+        routing: Routing,
+        for_cpu: list[int],
+        inputs: Tensor,
+        is_waiting: bool,
+    ) -> Addends:
         start, end = batch[0].first, batch[-1].first + batch[-1].pairs
-        home, sources, inputs = self._home, routing.rows[start:end], self.routed[: len(x)]
+        home, kind, sources = self._home, self._kinds[layer], routing.rows[start:end]
         groups: tuple[list[Run], ...] = ([], [], [])
         for run in batch:
-            groups[2 if run.key in for_cpu else self._cache.is_underway(run.key)].append(run)
-        here, underway, elsewhere = groups
-        addresses = np.arange(end - start) * home.result_bytes + home.results
+            is_late = not is_waiting or self._cache.is_underway(run.key)
+            groups[2 if run.key in for_cpu else is_late].append(run)
+        here, late, elsewhere = groups
+        step = home.result_bytes
+        addresses = np.arange(home.results, home.results + (end - start) * step, step)
         if here:
             home.backend.experts(inputs, sources, self._jobs(home, here, start), kind, home.wide)
         if elsewhere and (cpu := self._cpu) and self.dispatcher:
-            began = time.perf_counter()
-            cpu.backend.experts(
-                self._mirror, sources, self._jobs(cpu, elsewhere, start), kind, cpu.wide
-            )
+            began, jobs = time.perf_counter(), self._jobs(cpu, elsewhere, start)
+            cpu.backend.experts(self._mirror, sources, jobs, kind, cpu.wide)
             self.dispatcher.note_cpu_seconds(time.perf_counter() - began)
             for run in elsewhere:
                 addresses[run.first - start :][: run.pairs] += cpu.results - home.results
-        if underway:
-            self._cache.wait_for([run.key for run in underway])
-            jobs = self._jobs(home, underway, start)
-            home.backend.experts(inputs, sources, jobs, kind, home.wide)
-        order = sources.argsort(kind="stable")
-        weights = routing.weights[start:end]
-        home.backend.combine(x, Addends(sources[order], addresses[order], weights[order]))
+        if late:
+            self._cache.wait_for([run.key for run in late])
+            home.backend.experts(inputs, sources, self._jobs(home, late, start), kind, home.wide)
+        order = stable_order(sources) if inputs.shape[0] > 1 else slice(None)
+        return Addends(sources[order], addresses[order], routing.weights[start:end][order])
 
     def _jobs(self, place: Workplace, runs: Sequence[Run], start: int) -> list[ExpertJob]:
+        matrices = self._cache.addresses([run.key for run in runs], in_ram=place is self._cpu)
         return [
             ExpertJob(
-                *self._cache.addresses(key, in_ram=place is self._cpu),
-                place.biases + key * place.bias_bytes,
-                place.results + (first - start) * place.result_bytes,
-                first - start,
-                pairs,
+                gate, up, down, place.biases + key * place.bias_bytes,
+                place.results + (first - start) * place.result_bytes, first - start, pairs,
             )
-            for key, first, pairs in runs
-        ]
+            for (gate, up, down), (key, first, pairs) in zip(matrices, runs, strict=True)
+        ]  # fmt: skip
+
+    def _views_of(self, rows: int, routers: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows of `routed` and of its mirror in RAM, and the logits in the nearer of them."""
+        if (rows, routers) not in self._views:
+            routed, mirror = self.routed[:rows], self._mirror[:rows]
+            logits = (mirror if rows <= FEW_ROWS else routed)[:, self._width :]
+            logits = logits[:, : routers * self._experts.count].unflatten(1, (routers, -1))
+            if rows > FEW_ROWS:
+                return routed, mirror, logits
+            self._views[rows, routers] = routed, mirror, logits
+        return self._views[rows, routers]
 
     def _time_cpu(self, dispatcher: Dispatcher) -> None:
         """On different experts each time, as a pass would, or they would be in its caches."""

@@ -1,6 +1,7 @@
 """From a router's logits to the rows that each expert takes."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -41,25 +42,35 @@ def route(logits: Tensor, experts: Experts, first_key: int, scale: float) -> Rou
         total = odds[:, 0].sum(1, keepdims=True)
     else:
         total = np.exp(logits[:, 0].cpu().numpy() - top[:, 0, :1]).sum(1, keepdims=True)
-    own = chosen[:, 0].ravel()
-    order = own.astype(np.int16).argsort(kind="stable")
-    counts = np.bincount(own)
+    weights, next_key = odds[:, 0] * (np.float32(scale) / total), first_key + experts.count
+    if len(chosen) == 1:  # The same as below, in a third of the time.
+        own, *guessed = chosen[0].tolist()
+        order = sorted(range(len(own)), key=own.__getitem__)
+        runs = [Run(first_key + own[at], first, 1) for first, at in enumerate(order)]
+        guesses = [next_key + number for each in guessed for number in each]
+        return Routing(np.zeros(len(own), np.int64), weights[0].take(order), runs, guesses)
+    pairs = stable_order(chosen[:, 0].ravel())
+    counts = np.bincount(chosen[:, 0].ravel())
     (present,) = counts.nonzero()
-    runs, first = [], 0
-    for number, count in zip(present.tolist(), counts[present].tolist(), strict=True):
-        runs.append(Run(first_key + number, first, count))
-        first += count
-    guesses = chosen[0, 1:].ravel()
-    if len(chosen) > 1 and len(guesses):
-        votes = np.bincount(chosen[:, 1].ravel(), odds[:, 1].ravel())
-        guesses = np.argsort(-votes)[: np.count_nonzero(votes)]
-    weights = (odds[:, 0] * (np.float32(scale) / total)).ravel()[order]
-    next_keys = (guesses + (first_key + experts.count)).tolist()
-    return Routing(order // experts.used, weights, runs, next_keys)
+    sizes = counts[present].tolist()
+    runs = list(map(Run, (present + first_key).tolist(), accumulate(sizes, initial=0), sizes))
+    votes = np.bincount(chosen[:, 1:].ravel(), odds[:, 1:].ravel())
+    guesses = (np.argsort(-votes)[: np.count_nonzero(votes)] + next_key).tolist()
+    return Routing(pairs // experts.used, weights.ravel()[pairs], runs, guesses)
+
+
+def stable_order(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    """numpy sorts 16-bit numbers by radix, which is several times quicker."""
+    return (numbers.astype(np.uint16) if numbers.max() < 1 << 16 else numbers).argsort(
+        kind="stable"
+    )
 
 
 def batches(runs: Sequence[Run], most: int) -> Iterator[list[Run]]:
     """Neighbouring runs of at most `most` pairs together. A run is cut where it must be."""
+    if runs[-1].first + runs[-1].pairs - runs[0].first <= most:
+        yield list(runs)
+        return
     batch: list[Run] = []
     room = most
     for key, first, pairs in runs:

@@ -44,10 +44,12 @@ class SlotRow:
 
     def __init__(self, slots: Sequence[Tensor], sizes: Sequence[int]) -> None:
         self._sizes, self._order = sizes, [len(slot) for slot in slots]
-        self.first_slot = slots[0]
         self._slots: dict[int, list[Tensor]] = {size: [] for size in set(sizes)}
         for size, slot in zip(self._order, slots, strict=True):
             self._slots[size].append(slot)
+        self._addresses = {
+            size: [slot.data_ptr() for slot in each] for size, each in self._slots.items()
+        }
         self._shelves = {size: Shelf(len(each), len(sizes)) for size, each in self._slots.items()}
 
     def shelf(self, key: int) -> Shelf:
@@ -57,6 +59,11 @@ class SlotRow:
         slot = self.shelf(key).slot_of[key]
         assert slot >= 0
         return self._slots[self._sizes[key]][slot]
+
+    def addresses(self, keys: Sequence[int]) -> list[int]:
+        """For keys of one size."""
+        addresses, slot_of = self._addresses[self._sizes[keys[0]]], self.shelf(keys[0]).slot_of
+        return [addresses[slot_of[key]] for key in keys]
 
     def keep_open(self, count: int) -> None:
         counts = Counter(self._order[:count])

@@ -1,12 +1,12 @@
 """A cache of experts over VRAM, RAM and disk. `shelves.py` decides what stays."""
 
+import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from itertools import accumulate, filterfalse, islice
+from itertools import accumulate, filterfalse
 
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from noria.base.errors import warn
@@ -24,6 +24,7 @@ from noria.streaming.shelves import NOWHERE, Heat, Worth, discount_copies, favou
 USES, HITS = "expert_uses", "expert_hits"
 """Keys of `traffic`. A hit was where the arithmetic happens, and was not just fetched ahead."""
 _PINNED_PIECE = 256 * MIB
+_MARKED_TOGETHER, _MOST_MARKS = 16, 64
 _TIMED_BYTES = 128 * MIB
 _LOADED_TOGETHER = 512 * MIB
 
@@ -44,7 +45,7 @@ class ExpertCache:
         link: Link | None,
         traffic: Counter[str],
     ) -> None:
-        self._reader, self._link, self._traffic = reader, link, traffic
+        self._reader, self._link, self.traffic = reader, link, traffic
         self._count, self._slots, self._arena_bytes = len(layout.experts[0]), slots, len(arena)
         self._stored = [Stored(group) for layer in layout.experts for group in layer]
         sizes = [size for size in slot_sizes(layout) for _ in range(self._count)]
@@ -59,12 +60,10 @@ class ExpertCache:
         self._readers = ThreadPoolExecutor(READ_THREADS, "noria-read")
         self._unfinished: dict[int, list[Future[object]]] = {}
         """Experts that have a slot, and whose bytes are not yet on their last way to it."""
-        self._copies: dict[int, Event] = {}
+        self._copies: list[tuple[set[int], Event]] = []
         """In the link's order."""
         self._fetched_ahead: set[int] = set()
         self._is_long, self._open = False, len(slots.home)
-        self.link_rate: float | None = None
-        """Measured while loading."""
         self._first_home, self._first_host = self._first_contents(len(layout.experts))
 
     @property
@@ -74,8 +73,6 @@ class ExpertCache:
     def load(self, advance: Advance) -> None:
         if self._link and not all(map(self._link.pin, self._pieces_to_pin())):
             warn("not all of the experts' RAM could be pinned, so moving them is slower.")
-        if self._link:
-            self.link_rate = _time_link(self._link, self._home.first_slot, self._host.first_slot)
         for keys, is_for_home in ((self._first_home, True), (self._first_host, False)):
             for batch in self._batches(keys):
                 self.request(batch, batch) if is_for_home else self._read(batch, keys)
@@ -83,7 +80,7 @@ class ExpertCache:
                     self._finish(key)
                     advance(self.size(key))
         self._settle()
-        self._traffic.clear()
+        self.traffic.clear()
 
     def begin_pass(self, *, is_long: bool) -> None:
         """A long pass uses most experts of every layer."""
@@ -92,12 +89,12 @@ class ExpertCache:
         if self._unfinished:  # The last pass failed.
             self._settle()
 
-    def note(self, keys: Sequence[int], uses: ArrayLike) -> None:
+    def note(self, uses: Mapping[int, float]) -> None:
         """Count a layer's choices."""
-        self._heat.note(keys, uses)
-        absent = self.absent(keys)
-        self._traffic[USES] += len(keys)
-        self._traffic[HITS] += len(keys) - len(self._fetched_ahead.intersection(keys).union(absent))
+        self._heat.note(uses)
+        missed = self._fetched_ahead.intersection(uses).union(self.absent(list(uses)))
+        self.traffic[USES] += len(uses)
+        self.traffic[HITS] += len(uses) - len(missed)
         self._fetched_ahead.clear()
 
     def absent(self, keys: Sequence[int]) -> list[int]:
@@ -111,16 +108,16 @@ class ExpertCache:
         return self._host.shelf(key).slot_of[key] != NOWHERE
 
     def is_underway(self, key: int) -> bool:
-        return key in self._copies or key in self._unfinished
+        return key in self._unfinished or any(key in sent for sent, _ in self._copies)
 
     def size(self, key: int) -> int:
         return self._stored[key].size
 
-    def addresses(self, key: int, *, in_ram: bool = False) -> tuple[int, int, int]:
-        """Of its gate, up and down."""
-        start = (self._host if in_ram else self._home).memory(key).data_ptr()
-        gate, up, down = self._stored[key].offsets
-        return start + gate, start + up, start + down
+    def addresses(self, keys: Sequence[int], *, in_ram: bool) -> list[tuple[int, int, int]]:
+        """Of each one's gate, up and down."""
+        starts = (self._host if in_ram else self._home).addresses(keys)
+        offsets = [self._stored[key].offsets for key in keys]
+        return [(at + a, at + b, at + c) for at, (a, b, c) in zip(starts, offsets, strict=True)]
 
     def request(
         self, keys: Sequence[int], spared: Sequence[int], guesses: Sequence[int] = ()
@@ -128,17 +125,16 @@ class ExpertCache:
         """Start to bring home absent experts, which are among `spared`. `guesses` go last."""
         if not keys:
             return
-        from_disk = [key for key in keys if not self.is_in_ram(key)]
-        self._read(from_disk, spared)
+        in_ram = list(filter(self.is_in_ram, keys))
+        self._read([key for key in keys if key not in in_ram], spared)
         if self._link:
             shelf, worth = self._home.shelf(keys[0]), self._worth(self._home, keys[0], spared)
             shelf.cherish(worth, guesses)
             for key in keys:
-                reads = self._unfinished.setdefault(key, [])
+                self._unfinished.setdefault(key, [])
                 shelf.admit(key, worth)
-                if not reads:
-                    self._traffic[Tier.RAM] += self.size(key)
-                    self._finish(key)
+            self._send(in_ram)
+            self.traffic[Tier.RAM] += len(in_ram) * self.size(keys[0])
 
     def fetch_ahead(
         self, keys: Sequence[int], spared: Sequence[int], *, if_hotter: bool = False
@@ -147,27 +143,40 @@ class ExpertCache:
         if not keys:
             return 0
         shelf, worth = self._home.shelf(keys[0]), self._worth(self._home, keys[0], spared)
-        moved = 0
+        admitted = []
         for key in keys:
-            if worth.min() >= (self._heat.values[key] if if_hotter else float("inf")):
-                continue
             self._unfinished[key] = []
-            shelf.admit(key, worth)
-            self._finish(key)
-            self._fetched_ahead.add(key)
-            moved += self.size(key)
-        self._traffic[Tier.RAM] += moved
+            if shelf.admit(key, worth, self._heat.values[key] if if_hotter else math.inf):
+                admitted.append(key)
+            else:
+                del self._unfinished[key]
+        self._send(admitted)
+        self._fetched_ahead.update(admitted)
+        self.traffic[Tier.RAM] += (moved := len(admitted) * self.size(keys[0]))
         return moved
 
     def wait_for(self, keys: Sequence[int]) -> None:
         """Arithmetic that is queued after this finds them at home."""
-        for key in keys:
+        for key in filter(self._unfinished.__contains__, keys):
             self._finish(key)
-        wanted, copies = set(keys), list(self._copies)
-        last = next((at for at in reversed(range(len(copies))) if copies[at] in wanted), None)
-        if self._link and last is not None:
-            self._link.compute_after(self._copies[copies[last]])
-            self._copies = dict(islice(self._copies.items(), last + 1, None))
+        needed = [at for at, (sent, _) in enumerate(self._copies) if not sent.isdisjoint(keys)]
+        if self._link and needed:
+            self._link.compute_after(self._copies[needed[-1]][1])
+            del self._copies[: needed[-1] + 1]
+
+    def time_link(self, scratch: Tensor) -> float | None:
+        """Bytes a second, in copies of up to an expert's size. None without a link."""
+        link, size = self._link, min(len(scratch), *self._slots.host[:1], _TIMED_BYTES)
+        if not link:
+            return None
+        copies, best = min(_TIMED_BYTES // size, 32), math.inf
+        for _ in range(4):
+            start = time.perf_counter()
+            for _ in range(copies):
+                link.copy(scratch[:size], self._ram[:size])
+            link.copied().synchronize()
+            best = min(best, time.perf_counter() - start)
+        return copies * size / best
 
     def make_room(self, cache_bytes: int) -> int:
         """Close the slots that lie in the way, or open them again. Returns the cache's room."""
@@ -200,20 +209,31 @@ class ExpertCache:
             shelf.admit(key, worth)
             for job in self._stored[key].reads(self._reader, self._host.memory(key)):
                 reads.append(self._readers.submit(job))
-            self._traffic[Tier.DISK] += self.size(key)
+            self.traffic[Tier.DISK] += self.size(key)
 
     def _finish(self, key: int) -> None:
-        if key not in self._unfinished:
-            return
+        """Wait for an expert's reads, and send it on if it has a slot at home."""
         for read in self._unfinished[key]:
             read.result()
-        if self._unfinished[key]:
-            self._stored[key].align(self._host.memory(key))
+        self._stored[key].align(self._host.memory(key))
         if self._link and not self.absent([key]):
-            self._link.copy(self._home.memory(key), self._host.memory(key))
-            self._copies.pop(key, None)
-            self._copies[key] = self._link.copied()
-        del self._unfinished[key]
+            self._send([key])
+        else:
+            del self._unfinished[key]
+
+    def _send(self, keys: Sequence[int]) -> None:
+        """An event costs the host as much as a copy, so several copies share one."""
+        assert self._link
+        for first in range(0, len(keys), _MARKED_TOGETHER):
+            these = keys[first : first + _MARKED_TOGETHER]
+            for key in these:
+                self._link.copy(self._home.memory(key), self._host.memory(key))
+            self._copies.append((set(these), self._link.copied()))
+            for key in these:
+                del self._unfinished[key]
+        if len(self._copies) > _MOST_MARKS:  # Guesses that nobody waited for
+            (older, _), (newer, event) = self._copies[:2]
+            self._copies[:2] = [(older | newer, event)]
 
     def _settle(self) -> None:
         """Let everything come to rest, and forget what did not arrive whole."""
@@ -255,15 +275,3 @@ class ExpertCache:
             if end - start >= _PINNED_PIECE or end == len(self._ram):
                 yield self._ram[start:end]
                 start = end
-
-
-def _time_link(link: Link, target: Tensor, source: Tensor) -> float:
-    def seconds(copies: int) -> float:
-        start = time.perf_counter()
-        for _ in range(copies):
-            link.copy(target, source)
-        link.copied().synchronize()
-        return time.perf_counter() - start
-
-    copies = min(_TIMED_BYTES // len(source) + 1, 32)
-    return copies * len(source) / min(seconds(copies), seconds(copies))

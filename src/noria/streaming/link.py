@@ -43,7 +43,7 @@ class Link(Protocol):
 
 class CudaLink:
     def __init__(self, device: Gpu) -> None:
-        self._device = torch.device(device.name)
+        self._device, self._index = torch.device(device.name), device.index
         # torch hands out streams from a small pool for each priority; graph capture uses the other.
         self._copies = torch.cuda.Stream(self._device, priority=-1)
         self._pinned: dict[int, Tensor] = {}
@@ -85,13 +85,13 @@ class CudaLink:
         return event
 
     def computed(self) -> Event:
-        return torch.cuda.current_stream(self._device).record_event()  # type: ignore[no-any-return]
+        return torch.cuda.current_stream(self._index).record_event()  # type: ignore[no-any-return]
 
     def copy_after(self, event: Event) -> None:
         self._copies.wait_event(event)  # type: ignore[arg-type]
 
     def compute_after(self, event: Event) -> None:
-        torch.cuda.current_stream(self._device).wait_event(event)  # type: ignore[arg-type]
+        torch.cuda.current_stream(self._index).wait_event(event)  # type: ignore[arg-type]
 
     def close(self) -> None:
         self._copies.synchronize()

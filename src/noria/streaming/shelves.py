@@ -4,11 +4,11 @@ An expert's key is `layer * experts in a layer + its number`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 HALF_LIFE = 64
 """Passes after which a use counts half."""
@@ -31,8 +31,9 @@ class Heat:
             self.values /= self._weight
             self._weight = 1.0
 
-    def note(self, keys: Sequence[int], uses: ArrayLike) -> None:
-        self.values[keys] += np.multiply(uses, self._weight)
+    def note(self, uses: Mapping[int, float]) -> None:
+        for key, amount in uses.items():
+            self.values[key] += amount * self._weight
 
 
 class Shelf:
@@ -57,14 +58,14 @@ class Shelf:
             if (slot := self.slot_of[key]) != NOWHERE:
                 worth[slot] += 1e200
 
-    def admit(self, key: int, worth: Worth) -> int:
-        """Give `key` the slot of least worth, if there is one that need not be spared."""
+    def admit(self, key: int, worth: Worth, below: float = math.inf) -> bool:
+        """Give `key` the slot of least worth, if that is `below` a bound."""
         slot = int(worth.argmin())
-        if worth[slot] == math.inf:
-            return NOWHERE
+        if worth[slot] >= below:
+            return False
         self.slot_of[self.holders[slot]] = NOWHERE
         self.slot_of[key], self.holders[slot], worth[slot] = slot, key, math.inf
-        return slot
+        return True
 
     def forget(self, key: int) -> None:
         if (slot := self.slot_of[key]) != NOWHERE:

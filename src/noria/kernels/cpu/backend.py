@@ -199,8 +199,9 @@ class CpuBackend:
 
         return torch.empty(count)
 
-    def wait(self) -> None:
-        """Every call has finished by the time it returns."""
+    def wait(self, copy: "tuple[Tensor, Tensor] | None" = None) -> None:
+        if copy:
+            copy[0].copy_(copy[1])
 
     def capture(self, work: Callable[[], None], *, torch_ops: bool = False) -> Callable[[], None]:
         if torch_ops:

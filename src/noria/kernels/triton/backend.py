@@ -166,9 +166,9 @@ class TritonBackend:
     def shared(self, count: int) -> Tensor:
         return torch.empty(count, pin_memory=self._operand.is_cuda)
 
-    def wait(self) -> None:
+    def wait(self, copy: tuple[Tensor, Tensor] | None = None) -> None:
         assert self._grouped
-        self._grouped.wait()
+        self._grouped.wait(copy)
 
     def capture(self, work: Callable[[], None], *, torch_ops: bool = False) -> Callable[[], None]:
         return self._launch.capture(work)

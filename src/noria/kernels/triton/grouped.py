@@ -30,18 +30,21 @@ class GroupedProducts:
     ) -> None:
         self._card, self._launch, self._operand, self._extra = card, launch, operand, extra
         self._most_tiles = power_above(max(limits.rows // 8, limits.used_experts))
+        self._least_tiles = power_above(limits.used_experts)
         size = max(self._most_tiles * _LINE + limits.rows, 3 * power_above(limits.rows) + 1)
         is_cuda = launch.device.type == "cuda"
         self._boards = torch.zeros(
             _BOARDS, round_up(size, 2), dtype=torch.int64, pin_memory=is_cuda
         ).unbind()
         self._writable = [board.numpy() for board in self._boards]
-        self._board = torch.zeros(size, dtype=torch.int64, device=launch.device)
+        self._board = torch.zeros_like(self._boards[0], device=launch.device, pin_memory=False)
         self._replays = Replays(launch.capture, _GRAPHS)
         self._posted = 0
 
-    def wait(self) -> None:
-        if self._launch.device.type == "cuda":
+    def wait(self, copy: tuple[Tensor, Tensor] | None = None) -> None:
+        if copy:
+            copy[0].copy_(copy[1])
+        elif self._launch.device.type == "cuda":
             torch.cuda.current_stream(self._launch.device).synchronize()
         self._posted = 0
 
@@ -53,24 +56,27 @@ class GroupedProducts:
         kind: ExpertKind,
         wide: Tensor,
     ) -> None:
-        tokens = tiles.expert_tokens(len(x), kind.share)
+        tokens = tiles.expert_tokens(x.shape[0], kind.share)
         widest = round_up(max(kind.width, kind.hidden_width), _RUN)
-        rows = min(len(wide) // (2 * kind.hidden_width), len(self._operand) // widest)
+        rows = min(wide.shape[0] // (2 * kind.hidden_width), self._operand.shape[0] // widest)
         most = min(rows // tokens, self._most_tiles)
-        lines = [
-            (gate, up, down, biases, out + 4 * kind.width * at, first + at, min(count - at, tokens))
-            for gate, up, down, biases, out, first, count in jobs
-            for at in range(0, count, tokens)
-        ]
+        lines = np.array(jobs) if tokens == 1 else _in_tiles(jobs, tokens, kind.width)
         for start in range(0, len(lines), most):
             these, board = lines[start : start + most], self._next_board()
-            count = min(max(power_above(len(these)), 8), most)
+            count = min(max(power_above(len(these)), self._least_tiles), most)
             table = board[: count * _LINE].reshape(count, _LINE)
             table[: len(these), :7], table[len(these) :] = these, 0
             table[:, experts.FIRST.value] += table.size
             board[table.size : table.size + len(sources)] = sources
-            size = min(table.size + power_above(len(sources)), len(self._board))
-            key = (kind, tokens, self._method(len(x), kind), x.data_ptr(), wide.data_ptr(), count)
+            size = min(table.size + power_above(len(sources)), len(board))
+            key = (
+                kind,
+                tokens,
+                self._method(x.shape[0], kind),
+                x.data_ptr(),
+                wide.data_ptr(),
+                count,
+            )
             self._post(key, size, partial(self._multiply, x, kind, wide, tokens, count))
 
     def combine(self, x: Tensor, addends: Addends) -> None:
@@ -146,3 +152,14 @@ class GroupedProducts:
             operands.gated, grid(hidden), wide, 2 * hidden, hidden, *woven, kind.activation
         )
         product([2], kind.width, hidden)
+
+
+def _in_tiles(jobs: Sequence[ExpertJob], tokens: int, width: int) -> NDArray[np.int64]:
+    """The same work, as jobs of at most `tokens` rows."""
+    whole = np.array(jobs)
+    counts = -(-whole[:, -1] // tokens)
+    lines = whole.repeat(counts, axis=0)
+    skipped = (np.arange(len(lines)) - (counts.cumsum() - counts).repeat(counts)) * tokens
+    lines[:, -3:] += skipped[:, None] * (4 * width, 1, -1)
+    lines[:, -1] = np.minimum(lines[:, -1], tokens)
+    return lines
