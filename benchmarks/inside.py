@@ -94,7 +94,7 @@ def time_serving(engine: Engine, source: Source) -> dict[str, object]:
         while requests:
             requests -= set(engine.advance(requests))
         assert all(len(each.completion().token_ids) == new for each in answers)
-        return time.perf_counter() - start, engine.model.weights.traffic.total()
+        return time.perf_counter() - start, engine.model.traffic.total()
 
     run(32, 16, 3)
     (alone, before), (together, _) = run(1, 16, 16), run(32, 16, 16)

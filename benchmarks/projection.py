@@ -11,7 +11,7 @@ import shapes
 
 from noria.base.units import GIB
 from noria.kernels.devices import Gpu
-from noria.planning.costs import forecast
+from noria.planning.forecasts import forecast
 from noria.planning.plan import Budget, Demand, make_plan
 from noria.planning.rates import CARDS
 from noria.planning.trees import Shape, expected_tokens

@@ -129,7 +129,7 @@ def test_requests_that_arrive_together_read_and_hold_their_common_start_once():
 @pytest.mark.parametrize("prefix_ram", [10**7, 0])
 def test_weights_return_after_a_long_conversation_which_is_not_lost(prefix_ram):
     with running(ctx_size=4096, elastic=True, prefix_ram=prefix_ram) as rig:
-        weights = rig.engine.model.weights
+        weights = rig.engine.model
         assert not rig.answer(words(1, 9)).stats.bytes_from_disk
         long = rig.answer(words(2, 3900))
         assert weights.is_streaming

@@ -23,6 +23,7 @@ from noria.engine import calibration
 from noria.engine.prefix_files import cache_key
 from noria.engine.requant import WORKING_BYTES
 from noria.engine.setup import Planner
+from noria.engine.sites import Sites
 from noria.engine.sources import Source
 from noria.kernels.devices import Cpu, Gpu
 from noria.model.loading import load_transformer
@@ -155,9 +156,9 @@ def test_loaded_matrices_are_the_files_in_fewer_bits(q8):
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(q8).tensors}
     with loaded(q8, requant="q4_k", device="cpu") as model:
         layout = model.plan.layout
-        assert layout.head.type.name == layout.embedding.type.name == "Q8_0"
+        assert [info.type.name for info in layout.ends] == ["Q8_0"] * 2
         for info in layout.layer_matrices:
-            blocks = model.weights.resident(info).data[: info.size].view(info.shape[0], -1)
+            blocks = model.lead.weights.resident(info).data[: info.size].view(info.shape[0], -1)
             actual = gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType.Q4_K)
             expected = gguf.dequantize(stored[info.name].data, stored[info.name].tensor_type)
             assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)
@@ -173,7 +174,7 @@ def test_odd_rows_get_the_nearest_type_and_nothing_grows(quantised):
 
 def requantised(model, device, budget):
     options = LoadOptions(requant="Q4_K", draft="none", ctx_size=64)
-    return Planner.on(Source(model), options, device, budget).plan()
+    return Planner.on(Source(model), options, Sites.one(device, budget)).plan()
 
 
 def is_mixed(plan):

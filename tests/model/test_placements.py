@@ -99,7 +99,7 @@ def test_weights_give_way_to_the_cache_and_return(request, kind, device, link, s
     with closing(load_transformer(elastic, link=link)) as model:
         pinned = getattr(link, "pinned_bytes", None)
         logits, given_way = story(model)
-        assert model.weights.placement == elastic.placement
+        assert model.lead.weights.placement == elastic.placement
         assert getattr(link, "pinned_bytes", None) == pinned
     assert torch.equal(logits, expected)
     assert (never, bool(given_way[0])) == ([None], True)
@@ -117,7 +117,7 @@ def test_experts_that_the_cpu_multiplies(with_experts, device, link):
     plan = running.plan_for(with_experts, device=device, ctx_size=256)
     helped = replace(running.squeezed(plan, 500_000, 9 * MIB), cpu_experts=True)
     with closing(load_transformer(helped, link=link)) as model:
-        dispatcher = model.mixture.dispatcher
+        dispatcher = model.lead.mixture.dispatcher
         dispatcher.link_rate = dispatcher.cpu_rate = rate = 1e6
         logits = torch.cat([running.chain_logits(model, range(n, 2 * n)) for n in ROWS])
     assert dispatcher.cpu_rate != rate

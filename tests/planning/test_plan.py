@@ -11,8 +11,9 @@ from noria.base.units import GIB, MIB, parse_size
 from noria.formats.config import Layer, Rope
 from noria.kernels.devices import Cpu, Gpu
 from noria.kernels.pages import CacheTypes
-from noria.planning.costs import forecast, offloading_seconds, pass_seconds
+from noria.planning.costs import offloading_seconds
 from noria.planning.elastic import stretch
+from noria.planning.forecasts import forecast, pass_seconds
 from noria.planning.placement import Tier, total_footprint
 from noria.planning.plan import Budget, BudgetError, Demand, make_plan
 from noria.planning.rates import CARDS

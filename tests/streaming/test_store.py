@@ -39,7 +39,7 @@ class Model:
             self.bytes[f"m{number}"] = self.data[offset : offset + 34 * count]
             offset += 34 * count
         groups = tuple(tuple(infos[start : start + 3]) for start in range(0, 12, 3))
-        self.layout = Layout(groups, head=infos[12], embedding=infos[13], vectors=())
+        self.layout = Layout(groups, ends=tuple(infos[12:]), vectors=())
 
     @contextmanager
     def store(self, link=None, spare=0, ram=0):
@@ -82,7 +82,7 @@ def test_any_placement_delivers_the_right_bytes(tmp_path_factory, seed, has_link
     with model.store(link, spare * (seed % 2), ram) as store:
         for groups in (4, 4, seed % 4, 4):  # One pass is abandoned halfway.
             model.check_pass(store, link, groups)
-        embedding = model.layout.embedding
+        embedding = model.layout.own_embedding
         if not store.resident(embedding):
             last, rows = embedding.shape[0] - 1, model.bytes[embedding.name]
             assert store.embedding_rows([last, 0]).numpy().tobytes() == rows[-34:] + rows[:34]

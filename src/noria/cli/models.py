@@ -49,11 +49,13 @@ def _fit(
     name: str, options: LoadOptions, device: "Device", budget: "Budget"
 ) -> dict[str, str | None]:
     from noria.engine.setup import Planner
+    from noria.engine.sites import Sites
     from noria.engine.sources import Source
     from noria.planning.placement import Tier
 
     try:
-        plan = Planner.on(Source(name, download=False), options, device, budget).with_draft(None)
+        source = Source(name, download=False)
+        plan = Planner.on(source, options, Sites.one(device, budget)).with_draft(None)
     except NoriaError as error:
         return {"fit": None, "error": str(error)}
     streams = "streams_disk" if plan.streamed_bytes(Tier.DISK) else "streams_ram"

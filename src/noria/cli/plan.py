@@ -1,6 +1,7 @@
 """`noria plan`."""
 
 import math
+import re
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +54,8 @@ def plan(model: str, options: LoadOptions, machine: Machine, as_json: Json = Fal
     """Show where each byte would go, and predict the speed. Only --skip-threshold loads weights."""
     from noria.cli import plan_view
     from noria.engine.sources import Source
-    from noria.planning.costs import forecast, offloading_seconds, pass_seconds
+    from noria.planning.costs import offloading_seconds
+    from noria.planning.forecasts import forecast, pass_seconds
     from noria.planning.storage import slow_place
     from noria.planning.trees import ROW_LADDER
 
@@ -66,7 +68,11 @@ def plan(model: str, options: LoadOptions, machine: Machine, as_json: Json = Fal
     speculating = planner.demanding(tree_rows=planner.demand.tree_rows or planner.device.tree_rows)
     plans = {_draft_name(p): p for p in (plain, *speculating.candidates(rates), chosen)}
     drafts = [{"draft": name, **_outlook(each, rates)} for name, each in plans.items()]
-    offloading = 1 / offloading_seconds(plain, rates) if rates.link and plain.has_free_rows else 0
+    offloading = (
+        1 / offloading_seconds(plain, rates)
+        if rates.link and plain.has_free_rows and len(plain.stages) == 1
+        else 0
+    )
     speed = forecast(chosen, rates).tokens_per_s
     if as_json:
         passes = {rows: pass_seconds(chosen, rates, rows) for rows in ROW_LADDER}
@@ -95,7 +101,7 @@ def _draft_name(plan: "Plan") -> str:
 
 
 def _outlook(plan: "Plan", rates: Rates) -> dict[str, Any]:
-    from noria.planning.costs import forecast
+    from noria.planning.forecasts import forecast
 
     shape, tokens_per_pass, tokens_per_s = forecast(plan, rates)
     return {"nodes": shape.nodes, "tokens_per_pass": tokens_per_pass, "tokens_per_s": tokens_per_s}
@@ -106,29 +112,56 @@ def _machine(
 ) -> tuple["Planner", Rates, str]:
     """Budgets are taken as given, whatever this machine has."""
     from noria.engine.setup import Planner
-    from noria.kernels.devices import Gpu, choose_device
+    from noria.engine.sites import Sites, check_splitting, sites_here
+    from noria.kernels.devices import Cpu, Gpu, choose_device
     from noria.planning.memory import default_budget
     from noria.planning.plan import Budget
     from noria.planning.probe import measure_rates
+    from noria.planning.sites import BETWEEN_CARDS, HERE, OVER_ETHERNET, Site
 
-    vram, ram = options.vram_bytes, options.ram_bytes
-    if machine.gpu and options.device == "cpu":
+    vram, ram, names = options.vram_bytes, options.ram_bytes, options.device.split(",")
+    check_splitting(options)
+    if machine.gpu and "cpu" in names:
         raise NoriaError("--gpu describes a card, and --device cpu plans without one.")
+    if options.cluster is not None and machine != Machine():
+        raise NoriaError("a cluster is measured. To describe such PCs, give --stages without it.")
+    if options.cluster is not None:
+        sites = sites_here(source, options)
+        return Planner.on(source, options, sites), sites.stages[0].rates, "measured"
     card = known_card(machine.gpu) if machine.gpu else None
-    # A budget of VRAM on a machine without a GPU also describes one that is not here.
-    is_described = options.device != "cpu" and (card is not None or vram is not None)
-    name = "auto" if is_described and options.device == "cuda" else options.device
-    device = choose_device("cpu" if card else name, options.threads)
-    free = default_budget(device)
-    if is_described and not isinstance(device, Gpu):
-        card, device = card or TYPICAL_CARD, Gpu(device.threads)
-        free, rates = Budget(card.vram, free.ram), card.rates
-        origin = f"assumed, as for an {machine.gpu or 'rtx3090'}"
-    else:
-        rates, origin = measure_rates(device, source.file), "measured"
-    budget = Budget(
-        vram if is_described and vram is not None else free.vram, free.ram if ram is None else ram
-    )
-    corrected = machine.correct(rates)
-    origin += "" if corrected == rates else ", or as given"
-    return Planner.on(source, options, device, budget), corrected, origin
+    origins = set()
+
+    def site(name: str, host: str) -> Site:
+        # A budget of VRAM on a machine without a GPU also describes one that is not here.
+        is_described = name != "cpu" and (card is not None or vram is not None)
+        is_cuda = re.fullmatch(r"cuda(?::(\d{1,3}))?", name)
+        device = choose_device(
+            "cpu" if card else "auto" if is_described and is_cuda else name, options.threads
+        )
+        if is_described and not isinstance(device, Gpu):
+            device = Gpu(device.threads, int((is_cuda and is_cuda[1]) or 0))
+            assumed = card or TYPICAL_CARD
+            free, rates = Budget(assumed.vram, default_budget(Cpu(1)).ram), assumed.rates
+            origin = f"assumed, as for an {machine.gpu or 'rtx3090'}"
+        else:
+            device = choose_device(name, options.threads)
+            free, rates, origin = (
+                default_budget(device),
+                measure_rates(device, source.file),
+                "measured",
+            )
+        budget = Budget(
+            vram if is_described and vram is not None else free.vram,
+            free.ram if ram is None else ram,
+        )
+        corrected = machine.correct(rates)
+        origins.add(origin + ("" if corrected == rates else ", or as given"))
+        return Site(device, budget, corrected, host)
+
+    here = [site(name.strip(), HERE) for name in names]
+    sites = Sites(tuple(here), BETWEEN_CARDS)
+    if options.stages:  # So many PCs like this one
+        hosts = [HERE, *(f"PC {number + 1}" for number in range(1, options.stages))]
+        copies = tuple(replace(each, host=host) for host in hosts for each in here)
+        sites = Sites(copies, OVER_ETHERNET, here[0]) if options.stages > 1 else sites
+    return Planner.on(source, options, sites), here[0].rates, "; ".join(sorted(origins))

@@ -1,5 +1,6 @@
 """A plan as people and programs read it."""
 
+from itertools import groupby
 from typing import Any
 
 from noria.base.units import format_size
@@ -7,6 +8,7 @@ from noria.planning.capacity import cache_bytes
 from noria.planning.placement import Tier
 from noria.planning.plan import Budget, Plan
 from noria.planning.rates import Rates
+from noria.planning.stages import SplitPlan
 
 BAR_WIDTH = 32
 _LABELS = {Tier.VRAM: "VRAM", Tier.RAM: "RAM", Tier.DISK: "disk"}
@@ -22,6 +24,11 @@ def _drafter(plan: Plan) -> str:
     return "ngram" if plan.capacity.tree_rows else "none"
 
 
+def _devices(plan: Plan) -> str:
+    names = [stage.device.name for stage in plan.stages if stage.layout.groups]
+    return f"{len(names)} stages ({', '.join(names)})" if isinstance(plan, SplitPlan) else names[0]
+
+
 def summary(plan: Plan) -> str:
     homes = [
         (format_size(plan.weight_bytes(tier)), tier) for tier in Tier if plan.weight_bytes(tier)
@@ -30,19 +37,41 @@ def summary(plan: Plan) -> str:
         f"{size} {'on' if t is Tier.DISK else 'in'} {_LABELS[t]}" for size, t in homes
     )
     return (
-        f"{plan.checkpoint.name} on {plan.device.name}: {places}; "
+        f"{plan.checkpoint.name} on {_devices(plan)}: {places}; "
         f"context {plan.capacity.context:,}; draft {_drafter(plan)}"
     )
 
 
 def picture(plan: Plan, budget: Budget) -> str:
-    """One bar for each tier, as its share of the weights."""
     total = sum(map(plan.weight_bytes, Tier))
-    lines = [
-        f"{plan.checkpoint.name}: {format_size(total)} on {plan.device.name}, "
-        f"context {plan.capacity.context:,}, draft {_drafter(plan)}",
-        "",
+    parts = [
+        f"{plan.checkpoint.name}: {format_size(total)} on {_devices(plan)}, "
+        f"context {plan.capacity.context:,}, draft {_drafter(plan)}"
     ]
+    if not isinstance(plan, SplitPlan):
+        return "\n\n".join([*parts, _stage_picture(plan, budget)])
+    number = 0
+    for stage, site, layers in zip(plan.stages, plan.sites, plan.layers_of_stages, strict=True):
+        place = f"{site.device.name} of {site.host}"
+        if layers:
+            number += 1
+            title = f"stage {number}, on {place}: layers {_runs(layers)}"
+            parts.append(f"{title}\n{_stage_picture(stage, site.budget)}")
+        else:
+            size = format_size(stage.home_bytes)
+            parts.append(f"the output matrix, the draft and their buffers, on {place}: {size}")
+    return "\n\n".join(parts)
+
+
+def _runs(layers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(layers), lambda p: p[1] - p[0])]
+    names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(names if len(names) < 6 else [*names[:3], "...", names[-1]])
+
+
+def _stage_picture(plan: Plan, budget: Budget) -> str:
+    """One bar for each tier, as its share of the weights."""
+    total, lines = sum(map(plan.weight_bytes, Tier)), []
     budgets = {Tier.VRAM: budget.vram, Tier.RAM: budget.ram}
     for tier in _tiers(plan):
         filled = round(BAR_WIDTH * plan.weight_bytes(tier) / total)
@@ -83,11 +112,22 @@ def facts(plan: Plan) -> dict[str, Any]:
         "device": plan.device.name,
         "context": plan.capacity.context,
         "draft": _drafter(plan),
+        **_bytes(plan),
+        "full_cache": _full_cache(plan),
+        "hit_rate": _hit_rate(plan),
+        "stages": [
+            {"device": stage.device.name, "layers": layers, **_bytes(stage)}
+            for stage, layers in zip(plan.stages, plan.layers_of_stages, strict=True)
+            if layers
+        ],
+    }
+
+
+def _bytes(plan: Plan) -> dict[str, dict[str, int]]:
+    return {
         "weights": {tier.value: plan.weight_bytes(tier) for tier in Tier},
         "streamed": {tier.value: plan.streamed_bytes(tier) for tier in (Tier.RAM, Tier.DISK)},
         "beside": _beside(plan),
-        "full_cache": _full_cache(plan),
-        "hit_rate": _hit_rate(plan),
     }
 
 

@@ -28,7 +28,7 @@ class DraftModel:
         self.model, self.record = model, Record()
         vocabulary = min(model.config.vocabulary_size, target_vocabulary)
         self.growth = Growth(model.plan.capacity, vocabulary, model.device)
-        self.replays = Replays(partial(model.backend.capture, torch_ops=True))
+        self.replays = Replays(partial(model.lead.backend.capture, torch_ops=True))
         self.users = 0
         self._last: tuple[list[int], CachedSequence] = [], CachedSequence()
 
@@ -107,7 +107,7 @@ class ModelDrafter:
             if shape.least_chance and growth.promise(width) < shape.least_chance:
                 break
             self._draft.replays.run((0, width), partial(growth.take, width))
-            model.forward_on_device(*level)
+            model.lead.forward_on_device(*level)
             self._draft.replays.run((width, 0), partial(growth.offer, model.head(0, width)))
             self.levels_grown += 1
         self._grown = growth.harvest(1 + (self.levels_grown - 1) * width)

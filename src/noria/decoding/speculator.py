@@ -16,7 +16,7 @@ from noria.decoding.timings import Timings
 from noria.decoding.tree import TokenTree
 from noria.model.passes import MAX_DEPTH
 from noria.planning.capacity import DRAFT_LEVELS, draft_width
-from noria.planning.costs import pass_seconds
+from noria.planning.forecasts import pass_seconds
 from noria.planning.plan import Plan
 from noria.planning.rates import typical_rates
 from noria.planning.trees import ROW_LADDER, Shape, best_shape

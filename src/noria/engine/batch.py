@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from noria.base.errors import NoriaError
+from noria.base.errors import NoriaError, StageLostError
 from noria.base.progress import Progress
 from noria.decoding.speculator import Speculator, Want
 from noria.decoding.tree import TokenTree, walk
@@ -26,6 +26,8 @@ from noria.planning.placement import Tier
 from noria.streaming.experts import HITS, USES
 
 LONG_PROMPT = 64
+MOST_LOSSES = 3
+"""Passes in a row that lose a stage, after which their requests fail."""
 HEAD_ROWS = 4
 """A walk visits few of a tree's rows, so their logits are computed on demand, in such blocks."""
 
@@ -55,13 +57,17 @@ class Batch:
         self._model, self._capacity = model, model.plan.capacity
         self._speculator, self._prefixes, self._progress = speculator, prefixes, progress
         self._admission = Admission(self._capacity, model.cache, prefixes)
+        self._losses = 0
 
     def step(self) -> None:
         """A failure of the pass fails those in it; one in a request's own tokens, only that."""
         try:
             if running := self._admit():
                 self._run(running)
+            self._losses = 0
         except BaseException as error:
+            if isinstance(error, StageLostError) and self._start_again():
+                return
             cause = error if isinstance(error, Exception) else NoriaError("it was interrupted.")
             for request in [each for each in self.requests if each.sequence] or self.requests[:1]:
                 self._finish(request, cause, is_sound=False)
@@ -71,6 +77,17 @@ class Batch:
     def finish_all(self, error: Exception) -> None:
         for request in [*self._with_arrivals()]:
             self._finish(request, error)
+
+    def _start_again(self) -> bool:
+        """The kept tokens are the checkpoint: each request reads its own again, and goes on."""
+        self._prefixes.forget_pages()
+        self._losses += 1
+        if self._losses == MOST_LOSSES:
+            self._losses = 0
+            return False
+        for request in self.requests:
+            self._release(request, is_sound=False)
+        return True
 
     def _with_arrivals(self) -> list[Request]:
         while self.arrivals:
@@ -82,12 +99,11 @@ class Batch:
             self._finish(request, CancelledError())
         for request in self._admission.crowded_out(self.requests):
             self._release(request, is_sound=True)
-            request.ids = np.array(request.tokens, np.int32)
         self._admission.admit(self.requests)
         return [request for request in self.requests if request.sequence]
 
     def _run(self, running: list[Request]) -> None:
-        start, traffic = time.perf_counter(), self._model.weights.traffic
+        start, traffic = time.perf_counter(), self._model.traffic
         traffic.clear()
         needed = sum(page_needs(running))
         shares = self._share(running, self._capacity.pages - needed)
@@ -112,9 +128,7 @@ class Batch:
 
         if self._speculator:
             drafters = [each.drafters for each in running if each.drafters]
-            self._speculator.learn(
-                drafters, rows, checked - ready, self._model.weights.is_streaming
-            )
+            self._speculator.learn(drafters, rows, checked - ready, self._model.is_streaming)
         end = time.perf_counter()
         for (request, segment, _), is_answering in zip(shares, had_begun, strict=True):
             stats = request.answer.stats
@@ -209,6 +223,7 @@ class Batch:
     def _release(self, request: Request, *, is_sound: bool) -> None:
         sequence, drafters = request.sequence, request.drafters
         request.sequence = request.drafters = None
+        request.ids = np.array(request.tokens, np.int32)
         if drafters:
             drafters.close()
         if sequence and is_sound:

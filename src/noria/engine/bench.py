@@ -47,7 +47,7 @@ def measure_pass(
     seed: int = 0,
 ) -> Measured:
     """Passes of random tokens, after `depth` others. A prompt needs only its last logits."""
-    rng, sequence, traffic = random.Random(seed), CachedSequence(), model.weights.traffic
+    rng, sequence, traffic = random.Random(seed), CachedSequence(), model.traffic
 
     def run(count: int, first_logits: int) -> None:
         tokens = rng.choices(range(model.config.vocabulary_size), k=count)
@@ -83,7 +83,8 @@ def time_passes(
 ) -> tuple[list[Timing], Timing | None]:
     def timing(rows: int, measured: Measured) -> Timing:
         advance(1)
-        limits = limit_seconds(model.plan, rates, rows)
+        each = [limit_seconds(stage, rates, rows) for stage in model.plan.stages]
+        limits = {name: max(stage[name] for stage in each) for name in each[0]}
         return Timing(rows, measured, *max(limits.items(), key=lambda item: item[1]))
 
     steps = len(row_counts) + bool(prompt_tokens)

@@ -98,7 +98,7 @@ def _measure(plan: Plan, tokens: Sequence[int], progress: Progress) -> list[floa
             nonlocal before, done
             done += steps
             if done % 2 == 0 and done < halves:
-                after = model.residual(len(tokens)).to("cpu", copy=True)
+                after = model.lead.x.to("cpu", copy=True)
                 if before is not None:
                     cosines.append(_mean_cosine(before, after))
                 before = after

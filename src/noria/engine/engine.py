@@ -22,7 +22,6 @@ from noria.engine.prefixes import Prefixes
 from noria.engine.request import Request
 from noria.engine.results import Completion, Status
 from noria.model.loading import load_transformer
-from noria.model.transformer import Transformer
 from noria.planning.plan import Plan
 
 CAPTURED_AHEAD = 16
@@ -32,7 +31,7 @@ class Engine:
     def __init__(self, plan: Plan, fixed_nodes: int | None, progress: Progress) -> None:
         self.plan = plan
         self.speculator: Speculator | None = None
-        self._draft: Transformer | None = None
+        self._close_draft: Callable[[], object] = lambda: None
         self._changed = threading.Condition()
         self._is_stepping, self._is_open = False, True
         # cuBLAS takes a workspace for each thread that calls it, so many readers share one.
@@ -41,9 +40,10 @@ class Engine:
         with ExitStack() as on_failure, plan.device.current():
             draft = None
             if plan.draft:
-                self._draft = load_transformer(plan.draft, progress)
+                small = load_transformer(plan.draft, progress)
+                self._close_draft = weakref.finalize(self, small.close)
                 on_failure.callback(self._close_draft)
-                draft = DraftModel(self._draft, plan.checkpoint.config.vocabulary_size)
+                draft = DraftModel(small, plan.checkpoint.config.vocabulary_size)
             self.model = on_failure.enter_context(closing(load_transformer(plan, progress)))
             if plan.capacity.tree_rows:
                 self.speculator = Speculator(plan, draft, fixed_nodes)
@@ -56,8 +56,7 @@ class Engine:
             on_failure.pop_all()
         self._totals = self._batch.totals
         # Threads and pinned memory must end before the memory does, even if nobody closes this.
-        for each in filter(None, (self.model, self._draft)):
-            weakref.finalize(self, each.weights.close)
+        self._close_model = weakref.finalize(self, self.model.close)
 
     def stream(
         self, answer: Answer, cancelled: threading.Event | None = None
@@ -121,7 +120,7 @@ class Engine:
                 if self._worker:
                     self._worker.shutdown()
                 self._close_draft()
-                self.model.close()
+                self._close_model()
                 self.speculator = None
                 del self.model, self._batch, self._prefixes
                 self.plan.device.release_memory()
@@ -163,12 +162,7 @@ class Engine:
         speculator.draft = None
         for drafters in filter(None, (request.drafters for request in self._batch.requests)):
             drafters.close()
-        if self.plan.has_free_rows:
+        if self.plan.stages[0].has_free_rows:
             self._close_draft()
             self.plan.device.release_memory()
-            self.model.weights.widen(self.plan.draft.home_bytes)
-
-    def _close_draft(self) -> None:
-        draft, self._draft = self._draft, None
-        if draft:
-            draft.close()
+            self.model.lead.weights.widen(self.plan.draft.home_bytes)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from noria.base.errors import NoriaError, warn
 from noria.base.options import LoadOptions
 from noria.base.progress import Progress
+from noria.engine.sites import Sites
 from noria.engine.skipping import Skipping
 from noria.engine.sources import Source
 from noria.formats.checkpoint import Checkpoint
-from noria.kernels.devices import Device
 from noria.planning.plan import Budget, BudgetError, Demand, Plan, make_plan
 
 if TYPE_CHECKING:
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 
 class Lossy:
-    """`make_plan` for one source, with whichever modes the options ask for: usually none."""
+    """`Sites.plan` for one source, with whichever modes the options ask for: usually none."""
 
-    def __init__(self, source: Source, options: LoadOptions, device: Device) -> None:
-        self._source, self._device, self._threshold = source, device, options.skip_threshold
+    def __init__(self, source: Source, options: LoadOptions) -> None:
+        self._source, self._threshold = source, options.skip_threshold
         self._skipping: Skipping | None = None
         self._requant: Requant | None = None
         checkpoint = source.checkpoint
@@ -37,25 +37,25 @@ class Lossy:
             self._requant = requant.Requant(options.requant, checkpoint)
 
     def plan(
-        self, budget: Budget, demand: Demand, draft: Checkpoint | None, progress: Progress
+        self, sites: Sites, demand: Demand, draft: Checkpoint | None, progress: Progress
     ) -> Plan:
         if self._threshold is not None and not self._skipping:
             from noria.engine.calibration import similarities
 
             # Any other fault in the demand should show before the model is read, not after.
             with suppress(BudgetError):
-                make_plan(self._source.checkpoint, self._device, budget, demand, draft)
-            measured = similarities(self._source, self._device, budget, progress)
+                sites.plan(self._source.checkpoint, demand, draft)
+            measured = similarities(self._source, sites.first.device, sites.first.budget, progress)
             self._skipping = Skipping(self._source.checkpoint, self._threshold, measured)
         if self._skipping:
             demand = replace(demand, adapters=self._skipping.adapters(demand.adapters))
 
         def make(checkpoint: Checkpoint, budget: Budget) -> Plan:
-            return make_plan(checkpoint, self._device, budget, demand, draft)
+            return make_plan(checkpoint, sites.first.device, budget, demand, draft)
 
         if self._requant:
-            return self._requant.plan(self._remaining, budget, make)
-        return make(self._remaining, budget)
+            return self._requant.plan(self._remaining, sites.first.budget, make)
+        return sites.plan(self._remaining, demand, draft)
 
     def announce(self, plan: Plan) -> None:
         if self._skipping:

@@ -110,6 +110,11 @@ class Prefixes:
                 self._evict(self._paged[0])
             self._cache.shrink(pages, [*live, *(entry.sequence for entry in self._paged)])
 
+    def forget_pages(self) -> None:
+        """What the cache holds is no longer sound."""
+        while self._paged:
+            self._cache.trim(self._paged.pop().sequence, 0)
+
     def close(self) -> None:
         """Write what is in memory to `--cache-dir`."""
         for entry in self._in_ram:

@@ -10,6 +10,7 @@ from noria.base.progress import Progress, silent
 from noria.engine.drafts import incompatibility
 from noria.engine.perplexity import Difference, Score, predictions
 from noria.engine.setup import Planner
+from noria.engine.sites import Sites
 from noria.engine.sources import Source
 from noria.model.loading import load_transformer
 from noria.planning.capacity import cache_bytes
@@ -37,9 +38,12 @@ def plan_scoring(
     first = Planner.here(sources[0], options)
     vram, ram = first.budget.vram, first.budget.ram
     budget = Budget(vram and vram // len(sources), ram // len(sources))
+    if first.sites.is_split and len(sources) > 1:
+        raise NoriaError("--against works on one device only. Score each model by itself.")
+    sites = first.sites if first.sites.is_split else Sites.one(first.device, budget)
     plans = []
     for source in sources:
-        planner = Planner.on(source, options, first.device, budget)
+        planner = Planner.on(source, options, sites)
         config, types = source.checkpoint.config, planner.demand.cache_types
         window_bytes = cache_bytes(config, types, len(windows[0]))
         enough = PASS_CHUNKS * first.device.chunk_rows // len(windows[0])

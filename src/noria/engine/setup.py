@@ -10,12 +10,12 @@ from noria.base.progress import Progress, silent
 from noria.base.units import format_size
 from noria.engine.drafts import Partner, incompatibility, local_candidates, usual_partner
 from noria.engine.lossy import Lossy
+from noria.engine.sites import Sites, sites_here
 from noria.engine.sources import Source
-from noria.kernels.devices import Device, choose_device
+from noria.kernels.devices import Device
 from noria.kernels.pages import CacheTypes
 from noria.planning.adapters import open_adapters
-from noria.planning.costs import forecast
-from noria.planning.memory import budget_for
+from noria.planning.forecasts import forecast
 from noria.planning.placement import Tier
 from noria.planning.plan import Budget, BudgetError, Demand, Plan
 from noria.planning.rates import Rates, typical_rates
@@ -29,13 +29,13 @@ LEAST_GAIN = 1.15
 class Planner:
     source: Source
     options: LoadOptions
-    device: Device
-    budget: Budget
+    sites: Sites
     demand: Demand
     lossy: Lossy
 
     @classmethod
-    def on(cls, source: Source, options: LoadOptions, device: Device, budget: Budget) -> "Planner":
+    def on(cls, source: Source, options: LoadOptions, sites: Sites) -> "Planner":
+        device = sites.first.device
         if options.draft == "none" and options.draft_nodes:
             raise NoriaError("--draft-nodes sets the size of a tree, and --draft none has no tree.")
         demand = Demand(
@@ -48,20 +48,27 @@ class Planner:
             reader=options.reader,
             cpu_experts=not options.no_cpu_experts,
         )
-        return cls(source, options, device, budget, demand, Lossy(source, options, device))
+        return cls(source, options, sites, demand, Lossy(source, options))
 
     @classmethod
     def here(cls, source: Source, options: LoadOptions) -> "Planner":
-        vram, ram = options.vram_bytes, options.ram_bytes
-        device = choose_device(options.device, options.threads)
-        return cls.on(source, options, device, budget_for(device, vram, ram))
+        return cls.on(source, options, sites_here(source, options))
+
+    @property
+    def device(self) -> Device:
+        """Where the model's ends and its draft are."""
+        return self.sites.first.device
+
+    @property
+    def budget(self) -> Budget:
+        return self.sites.first.budget
 
     def demanding(self, **changes: int) -> "Planner":
         return replace(self, demand=replace(self.demand, **changes))  # type: ignore[arg-type]
 
     def with_draft(self, draft: Source | None, progress: Progress = silent) -> Plan:
         checkpoint = draft.checkpoint if draft else None
-        return self.lossy.plan(self.budget, self.demand, checkpoint, progress)
+        return self.lossy.plan(self.sites, self.demand, checkpoint, progress)
 
     def candidates(self, rates: Rates) -> Iterator[Plan]:
         """A plan for each compatible draft on this machine that fits, fastest first."""
@@ -120,7 +127,9 @@ class Planner:
         return plain
 
     def _would_help(self, partner: Partner, plain: Plan) -> bool:
-        yielding = plain.placement.bytes_in(plain.placement.home, plain.layout.layer_matrices)
+        yielding = plain.placement.bytes_in(
+            plain.placement.home, plain.stages[0].layout.layer_matrices
+        )
         room = yielding + self.budget.room - plain.home_bytes
         is_slow = not plain.is_resident or plain.layout.bytes_per_pass > 8 * partner.size
         return is_slow and room > 1.5 * partner.size

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from noria.base.errors import NoriaError
 from noria.base.units import format_size
 from noria.engine.altered import Altered
 from noria.formats.checkpoint import Checkpoint
+from noria.formats.layers import renumbered, with_layers
 from noria.planning.adapters import Adapters
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,16 +37,10 @@ class Skipping:
     def checkpoint(self) -> Checkpoint:
         if not self.skipped:
             return self.whole
-        config, tensors = self.whole.config, self._renumbered(self.whole.tensors)
-        return replace(
-            Altered.of(self.whole),
-            config=replace(config, layers=tuple(config.layers[n] for n in self._kept)),
-            tensors={name: replace(info, name=name) for name, info in tensors.items()},
-            skipped=self.skipped,
-        )
+        return replace(with_layers(Altered.of(self.whole), self._kept), skipped=self.skipped)
 
     def adapters(self, whole: Adapters) -> Adapters:
-        return replace(whole, updates=self._renumbered(whole.updates))
+        return replace(whole, updates=renumbered(whole.updates, self._kept))
 
     def report(self) -> str:
         option = f"--skip-threshold {self.threshold}"
@@ -70,16 +62,3 @@ class Skipping:
 
     def _first_to_go(self) -> str:
         return f"the first layer goes at {math.floor(max(self.similarities.values()) * 1e4) / 1e4}"
-
-    def _renumbered(self, table: Mapping[str, T]) -> dict[str, T]:
-        """A table by tensor name, without the skipped layers and with no gap where they were."""
-        numbers = {str(old): new for new, old in enumerate(self._kept)}
-        renumbered = {}
-        for name, value in table.items():
-            match name.split(".", 2):
-                case ["blk", layer, rest]:
-                    if layer in numbers:
-                        renumbered[f"blk.{numbers[layer]}.{rest}"] = value
-                case _:
-                    renumbered[name] = value
-        return renumbered

@@ -7,17 +7,16 @@ Only the first pages are open. The memory of the others holds weights until it i
 """
 
 import heapq
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from noria.kernels.pages import PAGE_TOKENS, PageLayout, pages_for
+from noria.kernels.pages import PAGE_TOKENS, pages_for
+from noria.model.pages import Pages
 
 _LEAST_STRIDE = 16
 
@@ -35,14 +34,14 @@ def common_prefix(first: ArrayLike, second: ArrayLike) -> int:
 
 
 class Cache:
+    """The books. Each stage has the same pages, for its own layers."""
+
     def __init__(
-        self, layout: PageLayout, layers: int, memory: Tensor, make_room: Callable[[int], int]
+        self, parts: Sequence[tuple[Pages, list[int]]], pages: int, page_bytes: int
     ) -> None:
-        """`make_room(size)` frees that many bytes at the start of `memory`, and says how many."""
-        self.layout, self._make_room = layout, make_room
-        self._memory = memory.view(torch.int16).view(-1, layers, layout.size_bytes // 2)
-        self._planes = self._by_token(self._memory)
-        self._users = [0] * len(self._memory)
+        self.page_bytes, self._parts = page_bytes, parts
+        self._layers = sum(len(layers) for _, layers in parts)
+        self._users = [0] * pages
         self._free: list[int] = []
         self._open = 0
         self._resize(0)
@@ -51,13 +50,6 @@ class Cache:
     @property
     def used_pages(self) -> int:
         return self._open - len(self._free)
-
-    @property
-    def page_bytes(self) -> int:
-        return self._memory[0].nbytes
-
-    def layer(self, index: int) -> Tensor:
-        return self._memory[:, index].view(torch.float16)
 
     def fork(self, sequence: CachedSequence | None, length: int) -> CachedSequence:
         """A sequence with the same start. The two share pages until one of them writes."""
@@ -75,7 +67,7 @@ class Cache:
         return max(new + self._shares_last_page(sequence) - len(self._free), 0)
 
     def can_grow(self, pages: int) -> bool:
-        return self._open + pages <= len(self._memory)
+        return self._open + pages <= len(self._users)
 
     def smaller_size(self, needed: int) -> int | None:
         """The pages to shrink to, if that is worth moving weights for."""
@@ -119,10 +111,8 @@ class Cache:
             if row != kept
         ]
         if moves:
-            indices = torch.tensor(moves).to(self._memory.device)
-            from_pages, from_slots, to_pages, to_slots = indices.T
-            for planes in self._planes:
-                planes[to_pages, :, :, to_slots] = planes[from_pages, :, :, from_slots]
+            for part, _ in self._parts:
+                part.move_rows(moves)
         self.trim(sequence, sequence.length + len(rows))
 
     def trim(self, sequence: CachedSequence, length: int) -> None:
@@ -137,26 +127,18 @@ class Cache:
     def export(self, sequence: CachedSequence) -> Iterator[Tensor]:
         """Copies in RAM of its pages, without whatever lies past its end."""
         for number in range(pages_for(sequence.length)):
-            page = self._memory[sequence.pages[number]].to("cpu", copy=True)
-            for planes in self._by_token(page):
-                planes[:, :, sequence.length - number * PAGE_TOKENS :] = 0
+            tokens = sequence.length - number * PAGE_TOKENS
+            page = torch.empty(self.page_bytes // 2, dtype=torch.int16).view(self._layers, -1)
+            for part, layers in self._parts:
+                page[layers] = part.read_page(sequence.pages[number], tokens)
             yield page
 
     def restore(self, sequence: CachedSequence, pages: Iterable[Tensor], length: int) -> None:
         """Fill an empty sequence, for which `length` rows are reserved, from `export`."""
         for target, page in zip(sequence.pages, pages, strict=False):
-            self._memory[target].view(-1).copy_(page.view(-1))
+            for part, layers in self._parts:
+                part.write_page(target, page.view(self._layers, -1)[layers])
         sequence.length = length
-
-    def _by_token(self, pages: Tensor) -> list[Tensor]:
-        """Views `[..., heads, PAGE_TOKENS, slot]`. Planes with slots of one size share a view."""
-        views = []
-        for slot_bytes, alike in groupby(self.layout.planes, lambda plane: plane.slot_bytes):
-            planes = list(alike)
-            shape = (len(planes) * self.layout.kv_heads, PAGE_TOKENS, slot_bytes // 2)
-            run = pages.narrow(-1, planes[0].start // 2, math.prod(shape))
-            views.append(run.view(*pages.shape[:-1], *shape))
-        return views
 
     def _shares_last_page(self, sequence: CachedSequence) -> bool:
         partial = sequence.length // PAGE_TOKENS
@@ -168,16 +150,17 @@ class Cache:
 
     def _roomy(self, pages: int) -> int:
         """Growing stops the ring, so it is done in strides."""
-        return min(max(pages + max(pages // 4, _LEAST_STRIDE), self._resting), len(self._memory))
+        return min(max(pages + max(pages // 4, _LEAST_STRIDE), self._resting), len(self._users))
 
     def _resize(self, pages: int) -> None:
-        given = min(self._make_room(pages * self.page_bytes) // self.page_bytes, len(self._memory))
+        given = min(len(self._users), *(part.make_room(pages) for part, _ in self._parts))
         self._free += range(self._open, given)
         self._open, self._asked = given, pages
 
     def _copy_of(self, page: int) -> int:
         copy = self._take()
-        self._memory[copy] = self._memory[page]
+        for part, _ in self._parts:
+            part.copy_page(page, copy)
         return copy
 
     def _take(self) -> int:

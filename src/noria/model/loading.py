@@ -1,16 +1,18 @@
 """Carry out a plan. Weights are read while kernels are made ready."""
 
 import threading
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
 from noria.base.progress import Progress, silent
 from noria.kernels.devices import Cpu
+from noria.model.stage import LocalStage, Stage
 from noria.model.transformer import Transformer
 from noria.planning.capacity import FEW_ROWS, limits
 from noria.planning.plan import Plan
+from noria.planning.stages import SplitPlan
 from noria.planning.trees import ROW_LADDER
 from noria.streaming.link import Link, open_link
 from noria.streaming.store import WeightStore
@@ -19,6 +21,32 @@ from noria.streaming.store import WeightStore
 def load_transformer(
     plan: Plan, progress: Progress = silent, link: Link | None = None
 ) -> Transformer:
+    """Stages in other processes load side by side, and those in this one in turn."""
+    remotes = [site.remote for site in plan.sites] if isinstance(plan, SplitPlan) else [None]
+    others = list(zip(plan.stages, remotes, strict=True))[1:]
+    with ExitStack() as on_failure:
+        pool = ThreadPoolExecutor(len(remotes), "noria-load")
+        far = [pool.submit(remote.open, part, progress) for part, remote in others if remote]
+        pool.shutdown(wait=False)
+        for each in far:
+            on_failure.callback(each.add_done_callback, _close_if_loaded)
+        near = [plan.stages[0], *(part for part, remote in others if not remote)]
+        lead, *rest = (
+            on_failure.enter_context(closing(load_stage(p, progress, link))) for p in near
+        )
+        for each in as_completed(far):
+            each.result()
+        model = Transformer(plan, lead, [*rest, *(each.result() for each in far)])
+        on_failure.pop_all()
+    return model
+
+
+def _close_if_loaded(loading: Future[Stage]) -> None:
+    if not loading.exception():
+        loading.result().close()
+
+
+def load_stage(plan: Plan, progress: Progress = silent, link: Link | None = None) -> LocalStage:
     device, capacity = plan.device, plan.capacity
     abandoned = threading.Event()
     with ExitStack() as on_failure, device.current():
@@ -36,17 +64,17 @@ def load_transformer(
             try:
                 backend = device.open(limits(plan.checkpoint.config, capacity), progress)
                 on_failure.callback(backend.close)
-                model = Transformer(plan, backend, weights)
+                stage = LocalStage(plan, backend, weights)
                 most = min(capacity.chunk_rows, capacity.context)
                 sizes = [rows for rows in ROW_LADDER if rows < most] + [most]
-                device.prepare(backend, partial(model.rehearse, sizes), progress)
+                device.prepare(backend, partial(stage.rehearse, sizes), progress)
                 loading.result()
-                if model.mixture:
-                    on_failure.callback(model.mixture.close)
+                if stage.mixture:
+                    on_failure.callback(stage.mixture.close)
                     few = replace(limits(plan.checkpoint.config, capacity), rows=FEW_ROWS)
                     cpu = Cpu(device.threads).open(few, progress) if plan.cpu_experts else None
-                    model.mixture.start(cpu)
+                    stage.mixture.start(cpu)
             finally:
                 abandoned.set()
         on_failure.pop_all()
-    return model
+    return stage

@@ -89,7 +89,9 @@ def workspace(checkpoint: Checkpoint, capacity: Capacity) -> Workspace:
         branch=rows * config.width if has_post_norms or config.experts else 0,
         routed=capacity.pass_rows * routed_width(config),
         low_rank=rows * 3 * capacity.adapter_rank,
-        logits=LOGIT_ROWS * config.vocabulary_size,
+        logits=LOGIT_ROWS * config.vocabulary_size
+        if "token_embd.weight" in checkpoint.tensors
+        else 0,
         description=3 * capacity.pass_rows + segments * (4 + capacity.sequence_pages),
         ancestry=capacity.pass_rows * (capacity.tree_rows // 4 + 1),
     )

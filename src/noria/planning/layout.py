@@ -22,9 +22,8 @@ Group: TypeAlias = tuple[TensorInfo, ...]
 @dataclass(frozen=True)
 class Layout:
     groups: tuple[Group, ...]
-    head: TensorInfo
-    embedding: TensorInfo
-    """The same as `head` where the two are tied."""
+    ends: tuple[TensorInfo, ...]
+    """The output matrix and the embedding, which may be the same. Only a first stage has them."""
     vectors: tuple[TensorInfo, ...]
     experts: tuple[tuple[Group, ...], ...] = ()
     """For each layer. Its second group is then the router alone."""
@@ -33,7 +32,7 @@ class Layout:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Layout":
         tensors, experts = checkpoint.tensors, checkpoint.config.experts
-        embedding, layers = tensors["token_embd.weight"], range(len(checkpoint.config.layers))
+        embedding, layers = tensors.get("token_embd.weight"), range(len(checkpoint.config.layers))
 
         def group(layer: int, roles: tuple[str, ...], expert: str = "") -> Group:
             return tuple(tensors[f"blk.{layer}.{role}{expert}.weight"] for role in roles)
@@ -41,8 +40,7 @@ class Layout:
         halves = (ATTENTION, ROUTER if experts else FEED_FORWARD)
         return cls(
             groups=tuple(group(layer, roles) for layer in layers for roles in halves),
-            head=tensors.get("output.weight", embedding),
-            embedding=embedding,
+            ends=(tensors.get("output.weight", embedding), embedding) if embedding else (),
             vectors=tuple(
                 info
                 for name, info in tensors.items()
@@ -63,8 +61,12 @@ class Layout:
 
     @property
     def matrices(self) -> list[TensorInfo]:
-        untied = [] if self.embedding is self.head else [self.embedding]
-        return [*self.layer_matrices, self.head, *untied]
+        return [*self.layer_matrices, *self.ends[:1], *filter(None, [self.own_embedding])]
+
+    @property
+    def own_embedding(self) -> TensorInfo | None:
+        """One that is not the output matrix too, and so need not be resident."""
+        return self.ends[1] if self.ends and self.ends[1] is not self.ends[0] else None
 
     @cached_property
     def expert_bytes(self) -> int:
@@ -75,7 +77,7 @@ class Layout:
         return 1 - (1 - self.used_experts / len(self.experts[0])) ** rows if self.experts else 0.0
 
     def bytes_used(self, rows: int) -> int:
-        always = sum(info.size for info in (*self.layer_matrices, self.head))
+        always = sum(info.size for info in (*self.layer_matrices, *self.ends[:1]))
         return always + round(self.chosen_share(rows) * self.expert_bytes)
 
     @cached_property

@@ -14,7 +14,7 @@ STAGING_SLOTS = 16
 LEAST_STAGING = STAGING_SLOTS * MIB // 4
 MOST_STAGING = STAGING_SLOTS * 16 * MIB
 RING_DEPTH = 2
-"""One group is multiplied while the next arrives."""
+"""One group is multiplied while the next arrives. Among stages, a ring holds a whole block."""
 
 
 class Tier(StrEnum):
@@ -61,7 +61,7 @@ def total_footprint(tensors: Iterable[TensorInfo]) -> int:
 
 
 def _always_resident(layout: Layout) -> list[TensorInfo]:
-    return [layout.head, *(layout.layer_matrices if layout.experts else ())]
+    return [*layout.ends[:1], *(layout.layer_matrices if layout.experts else ())]
 
 
 def _least_moving(layout: Layout) -> int:
@@ -94,7 +94,12 @@ def spread(tensors: Sequence[TensorInfo], room: int) -> set[str]:
     return chosen
 
 
-def _split_room(layout: Layout, room: int, most_resident: int) -> tuple[set[str], int]:
+def ring_for(sizes: Sequence[int], span: int) -> int:
+    """Room for any `span` groups in a row, and for one more to arrive."""
+    return max(sum(sizes[first : first + span]) for first in range(len(sizes))) + max(sizes)
+
+
+def _split_room(layout: Layout, room: int, most_resident: int, span: int) -> tuple[set[str], int]:
     """The resident matrices and the ring that together fit `room`."""
     matrices = layout.layer_matrices
     if total_footprint(matrices) <= min(room, most_resident):
@@ -105,16 +110,16 @@ def _split_room(layout: Layout, room: int, most_resident: int) -> tuple[set[str]
         streamed = (
             [info for info in group if info.name not in resident] for group in layout.groups
         )
-        return resident, max(map(total_footprint, streamed))
+        return resident, ring_for(list(map(total_footprint, streamed)), span)
 
     # A smaller ring leaves more resident, which may in turn shrink the largest streamed group.
-    ring = min(room, RING_DEPTH * max(map(total_footprint, layout.groups)))
-    resident, largest = beside(ring)
-    while (smaller := RING_DEPTH * largest) < ring:
-        more, then_largest = beside(smaller)
-        if then_largest > largest * 1.1:
+    ring = min(room, ring_for(list(map(total_footprint, layout.groups)), span))
+    resident, wanted = beside(ring)
+    while wanted < ring:
+        more, then_wanted = beside(wanted)
+        if then_wanted > wanted * 1.1:
             break
-        ring, resident, largest = smaller, more, then_largest
+        ring, resident, wanted = wanted, more, then_wanted
     return resident, ring
 
 
@@ -135,6 +140,7 @@ def place(
     host_room: int | None,
     cache: CacheSizes,
     resident_layers: int | None = None,
+    ring_groups: int = 1,
 ) -> Placement:
     """Fill `room` where the arithmetic happens, then `host_room`; the rest stays on disk.
 
@@ -158,21 +164,24 @@ def place(
         most_resident = room
         if resident_layers is not None:
             most_resident = total_footprint(matrices) * 2 * resident_layers // len(layout.groups)
-        resident, ring_bytes = _split_room(layout, room - least, most_resident)
+        resident, ring_bytes = _split_room(layout, room - least, most_resident, ring_groups)
     staying = [info for info in matrices if info.name in resident]
     streamed = [info for info in matrices if info.name not in resident]
     in_ram = spread(streamed, ram)
     spare = room - least - ring_bytes - total_footprint(staying) - sum(slots.home)
 
     # A pass reads only a few rows of the embedding, so it is the last to get any memory.
-    embedding = 0 if layout.embedding is layout.head else footprint(layout.embedding)
+    embedding = layout.own_embedding
+    size = footprint(embedding) if embedding else 0
     ram -= total_footprint(streamed) + sum(slots.host)
-    if host_room is not None and embedding <= ram:
-        in_ram.add(layout.embedding.name)
-        ram -= embedding
-    elif host_room is None and embedding <= min(spare, room - most - _least_moving(layout)):
-        in_ram.add(layout.embedding.name)
-        room, spare = room - embedding, spare - embedding
+    if embedding and host_room is not None and size <= ram:
+        in_ram.add(embedding.name)
+        ram -= size
+    elif (
+        embedding and host_room is None and size <= min(spare, room - most - _least_moving(layout))
+    ):
+        in_ram.add(embedding.name)
+        room, spare = room - size, spare - size
 
     tiers = dict.fromkeys((info.name for info in layout.matrices), Tier.DISK)
     tiers |= dict.fromkeys(in_ram, Tier.RAM)

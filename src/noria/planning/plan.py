@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from noria.base.errors import NoriaError
 from noria.base.units import as_budget, format_size, round_up
 from noria.formats.checkpoint import Checkpoint
+from noria.formats.config import Config
+from noria.formats.layers import renumbered, with_layers
 from noria.kernels.devices import Device
 from noria.kernels.interface import PAGE_TOKENS
 from noria.kernels.pages import CacheTypes
@@ -27,6 +30,7 @@ from noria.planning.capacity import (
 from noria.planning.experts import shares
 from noria.planning.layout import ALIGNMENT, Layout
 from noria.planning.placement import (
+    LEAST_STAGING,
     CacheSizes,
     Placement,
     Tier,
@@ -80,6 +84,16 @@ class Demand:
     adapters: Adapters = field(default_factory=Adapters)
     reader: str = "auto"
     cpu_experts: bool = True
+    rounds: int | None = None
+    """Among stages: the blocks that each gets. By default the planner weighs that."""
+    ring_groups: int = 1
+    """The groups that a ring must hold while the device waits its turn."""
+
+
+class Block(NamedTuple):
+    stage: int
+    layers: range
+    """Counted within that stage."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +112,21 @@ class Plan:
     cache_folder: Path | None = None
     reader: str = "auto"
     cpu_experts: bool = False
+
+    @property
+    def stages(self) -> tuple["Plan", ...]:
+        """One device is one stage, with one block. `stages.py` plans for more."""
+        return (self,)
+
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        return (Block(0, range(len(self.checkpoint.config.layers))),)
+
+    @property
+    def layers_of_stages(self) -> list[list[int]]:
+        owners = [stage for stage, layers in self.blocks for _ in layers]
+        numbers = range(len(self.stages))
+        return [[layer for layer, owner in enumerate(owners) if owner == n] for n in numbers]
 
     def expert_bytes(self, tier: Tier) -> int:
         """Those that no nearer tier holds."""
@@ -127,7 +156,7 @@ class Plan:
     @property
     def has_free_rows(self) -> bool:
         """A pass waits for the same weights whatever its size."""
-        return bool(self.placement.ring_bytes)
+        return any(stage.placement.ring_bytes for stage in self.stages)
 
     @property
     def is_bound_by_launches(self) -> bool:
@@ -161,7 +190,7 @@ def _overheads(
     return {"workspace": buffers + vectors + scratch}
 
 
-def _plan_draft(draft: Checkpoint, device: Device, target: Capacity) -> Plan:
+def _plan_draft(draft: Checkpoint, device: Device, target: Capacity, demand: Demand) -> Plan:
     """A draft is wholly resident, embedding included, so that it needs nothing from the host."""
     tree_rows, rows = DRAFT_LEVELS * draft_width(target.tree_rows), min(device.chunk_rows, 128)
     tokens = min(target.cache_tokens, DRAFT_CONTEXT)
@@ -170,10 +199,46 @@ def _plan_draft(draft: Checkpoint, device: Device, target: Capacity) -> Plan:
     home = Tier.RAM if device.name == "cpu" else Tier.VRAM
     tiers = dict.fromkeys((info.name for info in layout.matrices), home)
     cache = round_up(cache_bytes(draft.config, CacheTypes(), capacity.cache_tokens), ALIGNMENT)
-    placement = Placement(home, tiers, 0, 0, cache_bytes=cache, arena_bytes=cache)
+    placement = Placement(home, tiers, 0, 0 if home is Tier.RAM else LEAST_STAGING, cache, cache)
     overheads = _overheads(draft, layout, device, capacity)
     overheads["tree"] = tree_rows * (tree_rows + 2048)
-    return Plan(draft, layout, device, capacity, placement, overheads)
+    return Plan(draft, layout, device, capacity, placement, overheads, reader=demand.reader)
+
+
+def plan_ends(
+    checkpoint: Checkpoint,
+    device: Device,
+    demand: Demand,
+    draft: Checkpoint | None,
+    capacity: Capacity | None = None,
+) -> Plan:
+    """A first stage with no layers. Without a `capacity`, for the largest that `demand` allows."""
+    part, config = with_layers(checkpoint, []), checkpoint.config
+    if not capacity:
+        context = demand.context or max(DEFAULT_CONTEXTS[0], demand.least_context)
+        capacity = _capacity(config, device, demand, min(context, config.trained_context), 0)
+    layout, home = Layout.of(part), Tier.RAM if device.name == "cpu" else Tier.VRAM
+    tiers = {info.name: Tier.DISK for info in layout.matrices} | {layout.ends[0].name: home}
+    placement = Placement(home, tiers, 0, 0 if home is Tier.RAM else LEAST_STAGING, 0, 0)
+    adapters = replace(demand.adapters, updates=renumbered(demand.adapters.updates, []))
+    overheads = _overheads(part, layout, device, capacity) | {"adapters": adapters.size}
+    draft_plan = _plan_draft(draft, device, capacity, demand) if draft else None
+    overheads["draft"] = draft_plan.home_bytes if draft_plan else 0
+    return Plan(part, layout, device, capacity, placement, overheads, adapters, draft_plan)
+
+
+def _capacity(
+    config: Config, device: Device, demand: Demand, context: int, spare_tokens: int
+) -> Capacity:
+    """Many sequences get more cache than one, as far as `spare_tokens`."""
+    tokens = round_up(context, PAGE_TOKENS) * demand.contexts
+    for_all = max(tokens, round_up(context, PAGE_TOKENS) * demand.sequences)
+    chunk = min(for_all, chunk_rows(config, device.chunk_rows))
+    rows = min(max(tokens, min(for_all, SHARED_PASS_CHUNKS * chunk)), demand.pass_rows)
+    return Capacity(
+        context, max(tokens, min(for_all, spare_tokens)), rows, chunk,
+        demand.tree_rows, demand.sequences, demand.adapters.rank, demand.cache_types,
+    )  # fmt: skip
 
 
 def _contexts(checkpoint: Checkpoint, most_bytes: int, demand: Demand) -> list[int]:
@@ -213,15 +278,9 @@ def make_plan(
     bytes_for = partial(cache_bytes, config, demand.cache_types)
     for context in _contexts(checkpoint, share, demand):
         tokens = round_up(context, PAGE_TOKENS) * demand.contexts
-        for_all = max(tokens, round_up(context, PAGE_TOKENS) * demand.sequences)
-        chunk = min(for_all, chunk_rows(config, device.chunk_rows))
-        rows = min(max(tokens, min(for_all, SHARED_PASS_CHUNKS * chunk)), demand.pass_rows)
-        capacity = Capacity(
-            context, max(tokens, min(for_all, _tokens(share, bytes_for))), rows, chunk,
-            demand.tree_rows, demand.sequences, demand.adapters.rank, demand.cache_types,
-        )  # fmt: skip
+        capacity = _capacity(config, device, demand, context, _tokens(share, bytes_for))
         overheads = _overheads(checkpoint, layout, device, capacity)
-        draft_plan = _plan_draft(draft, device, capacity) if draft else None
+        draft_plan = _plan_draft(draft, device, capacity, demand) if draft else None
         if draft_plan:
             overheads["draft"] = draft_plan.home_bytes
         if demand.adapters.size:
@@ -233,13 +292,15 @@ def make_plan(
         most = max(most, tokens)
         resting = min(RESTING_TOKENS, most) if is_elastic else most
         sizes = CacheSizes(bytes_for(resting), bytes_for(most))
-        placement = place(layout, room, host_room, sizes, demand.resident_layers)
+        placement = place(
+            layout, room, host_room, sizes, demand.resident_layers, demand.ring_groups
+        )
         if not placement.ring_bytes and not layout.experts:
             # Waiting for room is quicker than streaming a model that was resident.
             most = max(min(most, _tokens(placement.cache_bytes, bytes_for)), tokens)
         if draft_plan:
             staged = replace(draft_plan.placement, staging_bytes=placement.staging_bytes)
-            draft_plan = replace(draft_plan, placement=staged, reader=demand.reader)
+            draft_plan = replace(draft_plan, placement=staged)
         plan = Plan(
             checkpoint, layout, device, replace(capacity, cache_tokens=most), placement, overheads,
             demand.adapters, draft_plan, 0, demand.cache_folder, demand.reader,

@@ -37,7 +37,11 @@ class HostTier:
             warn("no RAM could be pinned, so copies to the GPU are about ten times slower.")
 
     def load(
-        self, tensors: Sequence[TensorInfo], unmoved: TensorInfo, reader: Reader, advance: Advance
+        self,
+        tensors: Sequence[TensorInfo],
+        unmoved: TensorInfo | None,
+        reader: Reader,
+        advance: Advance,
     ) -> None:
         """Each tensor but `unmoved` is pinned by itself, while the next ones are being read."""
         memory, unpinned = allocate_host(total_footprint(tensors)), 0

@@ -75,7 +75,7 @@ class WeightStore:
                 self._reader_choice, self._layout.matrices, self._link, self._mover
             )
         if self._host:
-            self._host.load(self._in(Tier.RAM), self._layout.embedding, self._reader, advance)
+            self._host.load(self._in(Tier.RAM), self._layout.own_embedding, self._reader, advance)
         yielding = {info.name for info in self.placement.yielding}
         fixed = [info for info in self._in(self.placement.home) if info.name not in yielding]
         self._make_resident(fixed, self._allocate(total_footprint(fixed)), advance)
@@ -109,7 +109,7 @@ class WeightStore:
 
     def embedding_rows(self, tokens: Sequence[int]) -> Tensor:
         """The bytes of some rows of an embedding that is not resident, in RAM."""
-        info = self._layout.embedding
+        info = self._layout.ends[1]
         row_bytes = info.size // info.shape[0]
         if self._host and info in self._host:
             table = self._host.pageable[info.name].numpy().reshape(-1, row_bytes)

@@ -8,7 +8,7 @@ from noria.formats.config import Config, Layer
 from noria.formats.tensor_types import TYPES
 from noria.formats.vocabulary import FolderVocabulary
 from noria.kernels.devices import Device
-from noria.planning.costs import forecast
+from noria.planning.forecasts import forecast
 from noria.planning.plan import Budget, BudgetError, Demand, make_plan
 from noria.planning.rates import Rates
 

@@ -1,0 +1,91 @@
+"""From `--device` and `--cluster` to the places that a model's stages can have."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from noria.base.errors import NoriaError
+from noria.base.options import LoadOptions
+from noria.engine.sources import Source
+from noria.formats.checkpoint import Checkpoint
+from noria.kernels.devices import Device, Gpu, choose_device
+from noria.planning.memory import budget_for
+from noria.planning.plan import Budget, Demand, Plan, make_plan
+from noria.planning.rates import typical_rates
+from noria.planning.sites import BETWEEN_CARDS, Hop, Site
+from noria.planning.stages import make_split_plan
+
+
+class Sites(NamedTuple):
+    stages: tuple[Site, ...]
+    hop: Hop = BETWEEN_CARDS
+    lead: Site | None = None
+    """With a cluster: this process, which keeps the model's ends and the draft."""
+
+    @classmethod
+    def one(cls, device: Device, budget: Budget) -> "Sites":
+        return cls((Site(device, budget, typical_rates(device)),))
+
+    @property
+    def first(self) -> Site:
+        return self.lead or self.stages[0]
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.lead) or len(self.stages) > 1
+
+    def plan(self, checkpoint: Checkpoint, demand: Demand, draft: Checkpoint | None) -> Plan:
+        if self.is_split:
+            return make_split_plan(checkpoint, *self, demand, draft)
+        return make_plan(checkpoint, self.first.device, self.first.budget, demand, draft)
+
+    def limited(self, vram: int | None, ram: int | None) -> "Sites":
+        """`vram` for each card at most, and `ram` for each machine."""
+
+        def limit(site: Site) -> Site:
+            own = site.budget
+            most = Budget(
+                own.vram and min(own.vram, vram or own.vram), min(own.ram, ram or own.ram)
+            )
+            return replace(site, budget=most)
+
+        return Sites(tuple(map(limit, self.stages)), self.hop, self.lead and limit(self.lead))
+
+
+def check_splitting(options: LoadOptions) -> None:
+    is_split = options.cluster is not None or "," in options.device
+    if options.cluster is not None and "," in options.device:
+        raise NoriaError(
+            "--cluster finds its own devices. Give --device one name, or leave it out."
+        )
+    if options.cluster is not None and options.cache_dir is not None:
+        raise NoriaError(
+            "--cache-dir does not work with --cluster, where each stage has its own cache."
+        )
+    if is_split and options.requant is not None:
+        raise NoriaError("--requant works on one device only. Use noria quantize to make the file.")
+
+
+def sites_here(source: Source, options: LoadOptions) -> Sites:
+    vram, ram = options.vram_bytes, options.ram_bytes
+    check_splitting(options)
+    if options.stages is not None and options.cluster is None:
+        raise NoriaError(
+            "--stages goes with --cluster. For cards here, use --device cuda:0,cuda:1."
+        )
+    devices = [choose_device(name.strip(), options.threads) for name in options.device.split(",")]
+    sites = [Site(each, budget_for(each, vram, ram), typical_rates(each)) for each in devices]
+    if options.cluster is not None:
+        from noria.cluster.sites import cluster_sites
+
+        stages, hop = cluster_sites(source.checkpoint, options)
+        return Sites(tuple(stages), hop, sites[0]).limited(vram, ram)
+    if len(sites) > 1:
+        from noria.planning.probe import link_rate
+
+        # A second card often sits in a slot of four lanes.
+        for number, site in enumerate(sites):
+            if isinstance(site.device, Gpu):
+                with site.device.current():
+                    rates = replace(site.rates, link=float(f"{link_rate(site.device):.1e}"))
+                sites[number] = replace(site, rates=rates)
+    return Sites(tuple(sites))

@@ -1,0 +1,45 @@
+"""Predicted speeds, for any plan and its draft."""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+from noria.planning.costs import pass_parts
+from noria.planning.plan import Plan
+from noria.planning.rates import Rates
+from noria.planning.stages import SplitPlan
+from noria.planning.trees import Shape, best_shape, expected_tokens
+
+CHOOSING_SECONDS = 400e-6
+"""A draft level's selection of nodes."""
+
+
+class Forecast(NamedTuple):
+    shape: Shape
+    tokens_per_pass: float
+    tokens_per_s: float
+
+
+def pass_seconds(plan: Plan, rates: Rates, rows: int) -> float:
+    """Several stages bring their own rates."""
+    return plan.seconds(rows) if isinstance(plan, SplitPlan) else max(pass_parts(plan, rates, rows))
+
+
+def assumed_miss(target: Plan, draft: Plan) -> float:
+    """How often a relative's first choice is wrong: one in five at a thirteenth of the size."""
+    ratio = target.layout.layer_weights / draft.layout.layer_weights
+    return min(0.2 * float((ratio / 13) ** 0.15), 0.5)
+
+
+def forecast(plan: Plan, rates: Rates, miss: float | None = None) -> Forecast:
+    """Decoding speed with the plan's draft model, if it has one."""
+    draft = plan.draft
+    if not draft:
+        return Forecast(Shape(0), 1.0, 1 / pass_seconds(plan, rates, 1))
+    miss = assumed_miss(plan, draft) if miss is None else miss
+    shape, rate = best_shape(
+        partial(pass_seconds, plan, rates),
+        cache(lambda width: pass_seconds(draft, rates, width) + CHOOSING_SECONDS),
+        miss,
+        plan.capacity.tree_rows,
+    )
+    return Forecast(shape, expected_tokens(shape, miss), rate)

@@ -1,0 +1,209 @@
+"""Split a model between devices: how many layers each gets, and in what blocks they are dealt.
+
+Contiguous halves would use one link at a time. Dealt round-robin, each stage's ring fills with its
+next block while the others compute, so all links and disks run at once.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+from noria.base.errors import NoriaError
+from noria.formats.checkpoint import Checkpoint
+from noria.formats.layers import renumbered, with_layers
+from noria.planning.capacity import cache_bytes
+from noria.planning.costs import pass_parts
+from noria.planning.layout import Layout
+from noria.planning.placement import Tier
+from noria.planning.plan import (
+    RESTING_TOKENS,
+    Block,
+    Budget,
+    BudgetError,
+    Demand,
+    Plan,
+    make_plan,
+    plan_ends,
+)
+from noria.planning.rates import Rates
+from noria.planning.sites import Hop, Site, divided
+
+USUAL_ROWS = 128
+"""Hops are weighed for a tree of this size, where there are trees."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitPlan(Plan):
+    """Its checkpoint, layout and adapters are the whole model's; the rest is the first stage's."""
+
+    parts: tuple[Plan, ...]
+    sites: tuple[Site, ...]
+    dealt: tuple[Block, ...]
+    hop: Hop
+
+    @property
+    def stages(self) -> tuple[Plan, ...]:
+        return self.parts
+
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.dealt
+
+    def expert_bytes(self, tier: Tier) -> int:
+        return sum(stage.expert_bytes(tier) for stage in self.parts)
+
+    def weight_bytes(self, tier: Tier) -> int:
+        return sum(stage.weight_bytes(tier) for stage in self.parts)
+
+    def streamed_bytes(self, tier: Tier, rows: int = 1) -> int:
+        return sum(stage.streamed_bytes(tier, rows) for stage in self.parts)
+
+    @property
+    def home_bytes(self) -> int:
+        return self.parts[0].home_bytes
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.parts[0].ram_bytes
+
+    def seconds(self, rows: int) -> float:
+        """One pass, at each site's own rates."""
+        costs = [pass_parts(p, s.rates, rows) for p, s in zip(self.parts, self.sites, strict=True)]
+        hops = len(self.dealt) + (not self.parts[0].layout.groups)
+        size = 4 * rows * self.checkpoint.config.width
+        hopping = hops * (self.hop.seconds + size / self.hop.bytes_per_s)
+        if len(self.dealt) <= len(self.parts):
+            return hopping + sum(map(max, costs))
+        return max(*(each.ring for each in costs), hopping + sum(each.rest for each in costs))
+
+
+def layer_counts(checkpoint: Checkpoint, sites: Sequence[Site], rooms: Sequence[int]) -> list[int]:
+    """Layer by layer, to the site that would then stream least, or else be least full."""
+    layout, depth = Layout.of(checkpoint), len(checkpoint.config.layers)
+    size = (sum(info.size for info in layout.layer_matrices) + layout.expert_bytes) / depth
+    counts = [1] * len(sites)
+
+    def burden(number: int) -> tuple[float, float]:
+        held, site = (counts[number] + 1) * size, sites[number]
+        room = max(rooms[number], 1)
+        return _streaming_seconds(held - room, site.budget, site.rates), held / room
+
+    for _ in range(depth - len(sites)):
+        counts[min(range(len(sites)), key=burden)] += 1
+    return counts
+
+
+def _streaming_seconds(overflow: float, budget: Budget, rates: Rates) -> float:
+    if not rates.link:
+        return max(overflow / rates.disk, 0)
+    return max(overflow / rates.link, (overflow - budget.ram) / rates.disk, 0)
+
+
+def deal(counts: Sequence[int], rounds: int) -> tuple[Block, ...]:
+    """Each stage's layers in `rounds` blocks of nearly one size, in the order of the pass."""
+    blocks = (
+        Block(stage, range(-(-turn * count // rounds), -(-(turn + 1) * count // rounds)))
+        for turn in range(rounds)
+        for stage, count in enumerate(counts)
+    )
+    return tuple(block for block in blocks if block.layers)
+
+
+def make_split_plan(
+    checkpoint: Checkpoint,
+    sites: Sequence[Site],
+    hop: Hop,
+    lead: Site | None,
+    demand: Demand,
+    draft: Checkpoint | None = None,
+) -> SplitPlan:
+    """The first site has the model's ends and the draft, unless a `lead` takes only those."""
+    config, depth = checkpoint.config, len(checkpoint.config.layers)
+    if len(sites) > depth:
+        raise NoriaError(f"{checkpoint.name} has {depth} layers, too few for {len(sites)} stages.")
+    # A first look at what the ends and a workspace take.
+    ends = plan_ends(checkpoint, (lead or sites[0]).device, demand, draft)
+    taken = Budget(ends.home_bytes, ends.ram_bytes) if lead else None
+    sites = divided(sites, lead, taken)
+    cache = cache_bytes(config, demand.cache_types, RESTING_TOKENS) // len(sites)
+    rooms = [site.budget.room - ends.overheads["workspace"] - cache for site in sites]
+    rooms[0] -= 0 if lead else ends.home_bytes - ends.overheads["workspace"]
+    counts = layer_counts(checkpoint, sites, rooms)
+
+    # Experts are not fetched far ahead, so nothing is gained by dealing them.
+    most = 1 if config.experts or len(sites) == 1 else max(counts)
+    choices = (
+        [demand.rounds] if demand.rounds else sorted({-(-most // n) for n in range(1, most + 1)})
+    )
+    rows, plans, failures = min(demand.tree_rows, USUAL_ROWS) or 1, [], []
+    for rounds in choices:
+        try:
+            plans.append(_plan_stages(checkpoint, sites, hop, lead, demand, draft, counts, rounds))
+        except BudgetError as error:
+            failures.append(error)
+        if plans and plans[0].is_resident:
+            break
+    if not plans:
+        raise failures[0]
+    best = min(plan.seconds(rows) for plan in plans)
+    return next(plan for plan in plans if plan.seconds(rows) <= 1.005 * best)
+
+
+def _plan_stages(
+    checkpoint: Checkpoint,
+    sites: Sequence[Site],
+    hop: Hop,
+    lead: Site | None,
+    demand: Demand,
+    draft: Checkpoint | None,
+    counts: Sequence[int],
+    rounds: int,
+) -> SplitPlan:
+    blocks, depth = deal(counts, rounds), len(checkpoint.config.layers)
+    owners = [stage for stage, layers in blocks for _ in layers]
+
+    def plan_stage(number: int, demand: Demand) -> Plan:
+        site, has_ends = sites[number], not number and not lead
+        layers = [layer for layer, owner in enumerate(owners) if owner == number]
+        updates = renumbered(demand.adapters.updates, layers, ends=has_ends)
+        cap = demand.resident_layers
+        demand = replace(
+            demand,
+            adapters=replace(demand.adapters, updates=updates),
+            resident_layers=cap and cap * len(layers) // depth,
+            ring_groups=2 * math.ceil(len(layers) / rounds) if rounds > 1 else 1,
+        )
+        part = with_layers(checkpoint, layers, ends=has_ends)
+        try:
+            return make_plan(part, site.device, site.budget, demand, draft if has_ends else None)
+        except BudgetError as error:
+            place = f"stage {number + 1} of {len(sites)}, on {site.device.name} of {site.host}"
+            raise BudgetError(
+                f"for {place}, {error} Stages that share memory need it each."
+            ) from error
+
+    parts = [plan_stage(number, demand) for number in range(len(sites))]
+    if len(contexts := {part.capacity.context for part in parts}) > 1:
+        demand = replace(demand, context=min(contexts))
+        parts = [plan_stage(number, demand) for number in range(len(sites))]
+    capacity = replace(
+        parts[0].capacity,
+        cache_tokens=min(part.capacity.cache_tokens for part in parts),
+        pass_rows=min(part.capacity.pass_rows for part in parts),
+    )
+    # Conversations are not carried across a network.
+    prefix_ram = 0 if lead else sum(part.prefix_ram for part in parts)
+    if lead:
+        parts.insert(0, plan_ends(checkpoint, lead.device, demand, draft, capacity))
+        if parts[0].home_bytes > lead.budget.room:
+            raise BudgetError(
+                f"{lead.device.name} of {lead.host} has too little memory for the output matrix"
+                f"{' and the draft' if draft else ''}. Raise --vram or --ram."
+            )
+        blocks = tuple(Block(stage + 1, layers) for stage, layers in blocks)
+    own = {each.name: getattr(parts[0], each.name) for each in fields(Plan)}
+    own |= {"checkpoint": checkpoint, "layout": Layout.of(checkpoint), "capacity": capacity}
+    own |= {"adapters": demand.adapters, "prefix_ram": prefix_ram}
+    every_site = (lead, *sites) if lead else tuple(sites)
+    return SplitPlan(**own, parts=tuple(parts), sites=every_site, dealt=blocks, hop=hop)

@@ -1,0 +1,77 @@
+from dataclasses import replace
+
+import pytest
+import shapes
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from noria.base.units import GIB
+from noria.kernels.devices import Gpu
+from noria.planning.forecasts import pass_seconds
+from noria.planning.placement import Tier
+from noria.planning.plan import Budget, Demand, make_plan
+from noria.planning.rates import CARDS
+from noria.planning.sites import BETWEEN_CARDS, OVER_ETHERNET, Hop, Site
+from noria.planning.stages import deal, make_split_plan
+
+LARGE, SMALL = shapes.checkpoint("llama-70b"), shapes.checkpoint("llama-1b")
+RATES = CARDS["rtx3090"].rates
+
+
+def card(index, gib=11, host="pc", **rates):
+    return Site(Gpu(8, index), Budget(gib * GIB, 48 * GIB), replace(RATES, **rates), host)
+
+
+def split(*sites, hop=BETWEEN_CARDS, lead=None, draft=None, **demand):
+    return make_split_plan(LARGE, sites, hop, lead, Demand(4096, **demand), draft)
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(1, 40))
+def test_every_layer_is_dealt_once_and_in_order(counts, rounds):
+    blocks = deal(counts, rounds)
+    for stage, count in enumerate(counts):
+        own = [layers for number, layers in blocks if number == stage]
+        assert [layer for layers in own for layer in layers] == list(range(count))
+        assert max(map(len, own)) - min(map(len, own)) <= 1
+
+
+@settings(max_examples=6)
+@given(st.lists(st.integers(8, 30), min_size=2, max_size=3), st.booleans())
+def test_every_byte_has_one_home_within_its_card_and_its_machine(sizes, has_lead):
+    sites = [card(index, gib) for index, gib in enumerate(sizes)]
+    plan = split(*sites, lead=sites[0] if has_lead else None, draft=SMALL, tree_rows=64)
+    assert sum(map(plan.weight_bytes, Tier)) == sum(info.size for info in LARGE.tensors.values())
+    assert sum(stage.ram_bytes for stage in plan.stages) + plan.prefix_ram <= 48 * GIB
+    for site in sites:
+        there = [stage.home_bytes for stage in plan.stages if stage.device == site.device]
+        assert sum(there) <= site.budget.vram
+
+
+def test_streamed_stages_are_dealt_so_that_both_links_run_at_once():
+    dealt, halves = split(card(0), card(1)), split(card(0), card(1), rounds=1)
+    assert len(dealt.blocks) > 20
+    assert dealt.seconds(1) < 0.55 * halves.seconds(1)
+    alone = make_plan(LARGE, Gpu(8), card(0).budget, Demand(4096))
+    assert dealt.seconds(1) < 0.4 * pass_seconds(alone, RATES, 1)
+
+
+def test_resident_stages_hop_once():
+    plan = split(card(0, 23), card(1, 23))
+    assert plan.is_resident
+    assert len(plan.blocks) == 2
+
+
+def test_a_slow_link_gets_less_to_stream():
+    fast, slow = split(card(0), card(1, link=25e9 / 4)).stages
+    assert fast.streamed_bytes(Tier.RAM) == pytest.approx(
+        4 * slow.streamed_bytes(Tier.RAM), rel=0.3
+    )
+
+
+def test_dear_hops_make_larger_blocks():
+    pcs = [card(0, host=name) for name in "ab"]
+    counts = [
+        len(split(*pcs, hop=hop, lead=pcs[0], tree_rows=256).blocks)
+        for hop in (BETWEEN_CARDS, OVER_ETHERNET, Hop(2.0, 1e9))
+    ]
+    assert counts[0] > counts[1] > counts[2] == 2
