@@ -27,7 +27,7 @@ from noria.model.loading import load_transformer
 from noria.planning.layout import Layout
 
 VRAM_GIB = {"mixtral-8x7b": 12, "qwen3-30b-a3b": 8}
-CPU_LAYERS = {"mixtral-8x7b": (20, 21), "qwen3-30b-a3b": (30, 33)}
+CPU_LAYERS = {"mixtral-8x7b": (20, 21), "qwen3-30b-a3b": (30, 34)}
 """The least `--n-cpu-moe` that can fit, for decoding and for the prompt. More are tried next."""
 PROMPT = 2048
 

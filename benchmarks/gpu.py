@@ -26,6 +26,7 @@ from noria.planning.probe import disk_rate
 
 HERE = Path(__file__).parent
 NORIA = (sys.executable, "-m", "noria")
+LARGEST_LAYERS = 24
 PLAIN = ("-c", 4096, "--draft", "none")
 
 
@@ -152,6 +153,22 @@ class Parts:
     def readers(self) -> None:
         for row in readers.on_gpu(self._large):
             report(*row)
+
+    def largest(self) -> None:
+        """It takes the 70B's place on the disk."""
+        (self._folder / "llama-70b.gguf").unlink(missing_ok=True)
+        shape = synthetic.SHAPES["llama-405b"]._replace(layers=LARGEST_LAYERS)
+        path = synthetic.write(self._folder / "llama-405b-cut.gguf", shape)
+        options = ("--rows", "1,256", "--passes", 4, "--prompt-tokens", 0, "--json")
+        bench = result_of(*NORIA, "bench", path, *PLAIN, *options)
+        path.unlink()
+        one, many = bench["passes"]
+        report(
+            f"{LARGEST_LAYERS} layers of the 405B",
+            f"{sum(bench['weights'].values()) / 1e9:.1f} GB, {bench['streamed']['ram'] / 1e9:.2f} "
+            f"streamed; 1 row {one['seconds']:.3f} s, {1 / one['share']:.3f}x the link's time; "
+            f"256 rows {many['seconds']:.3f} s",
+        )
 
     def _step(self, draft: str, plain: Any, *options: object, ram: float | None = None) -> Any:
         step = self._inside("--draft", synthetic.ensure(self._folder, draft), *options, ram=ram)

@@ -143,11 +143,14 @@ def clock(args: argparse.Namespace, folder: Path) -> None:
     """Each answer starts from a fresh load, and drafters take turns in case the machine drifts."""
     drafts = ["none", "auto", scrambled(args.draft, folder)]
     seconds, tokens = dict.fromkeys(drafts, 0.0), {draft: [] for draft in drafts}
-    for prompt, draft in itertools.product(PROMPTS[:-1], drafts):
+    compiling = {"prompt": PROMPTS[0]["prompt"], "kind": "untimed"}
+    for prompt, draft in itertools.product([compiling, *PROMPTS[:-1][: args.prompts]], drafts):
         with noria.load(args.target, draft=draft, ram=args.ram, device=args.device) as model:
-            start = time.perf_counter()
-            tokens[draft] += model.generate(prompt["prompt"], max_tokens=TOKENS, seed=0).token_ids
-            seconds[draft] += time.perf_counter() - start
+            start, count = time.perf_counter(), 12 if prompt is compiling else TOKENS
+            answer = model.generate(prompt["prompt"], max_tokens=count, seed=0, raw=args.raw)
+            if prompt is not compiling:
+                tokens[draft] += answer.token_ids
+                seconds[draft] += time.perf_counter() - start
     print("| draft | tokens/s, prompt included | against none | same tokens |\n|---|---|---|---|")
     for draft in drafts:
         rate, gain = len(tokens[draft]) / seconds[draft], seconds["none"] / seconds[draft]
@@ -163,6 +166,8 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--nodes", type=int, nargs="+", default=[16, 64, 256], help="for passes")
     parser.add_argument("--ram", help="for clock")
+    parser.add_argument("--prompts", type=int, help="for clock: only the first so many")
+    parser.add_argument("--raw", action="store_true", help="for clock: with no chat template")
     args = parser.parse_args()
     if args.part == "passes":
         passes(args)

@@ -19,7 +19,9 @@ from noria.kernels.interface import (
 )
 from noria.kernels.pages import CacheTypes, PageLayout
 
-LIMITS = Limits(rows=160, inputs=1024, heads=6, head_width=96, keys=256, used_experts=2)
+LIMITS = Limits(
+    rows=160, inputs=1024, heads=6, head_width=96, keys=256, used_experts=2, expert_rows=160
+)
 
 
 class Rig:

@@ -44,6 +44,8 @@ class Limits:
     head_width: int
     keys: int
     used_experts: int = 0
+    expert_rows: int = 0
+    expert_inputs: int = 0
 
 
 class Rows(NamedTuple):
@@ -167,7 +169,7 @@ class Backend(Protocol[Operand]):
         kind: ExpertKind,
         wide: "Tensor",
     ) -> None:
-        """Run rows of `x` through experts. `wide` is scratch for gate and up of `Limits.rows`.
+        """Run rows of `x` through experts. `wide` is scratch for gate and up of `expert_rows`.
 
         No job has more rows than that, nor on a GPU has `sources`, which is contiguous. A row's
         result depends on `len(x)`, but not on the jobs beside it. This and `combine` cannot be
@@ -175,7 +177,7 @@ class Backend(Protocol[Operand]):
         """
 
     def combine(self, x: "Tensor", addends: Addends) -> None:
-        """`x[row] += weight * vector`, in the order given, for at most `Limits.rows` vectors."""
+        """`x[row] += weight * vector`, in the order given, for at most `expert_rows` vectors."""
 
     def shared(self, count: int) -> "Tensor":
         """fp32 in RAM, which the device can reach too."""

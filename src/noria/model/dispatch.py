@@ -54,8 +54,8 @@ class Dispatcher:
         idle = max(self._arrival, self._host_free) + DEVICE_TAIL - self._link_free
         return max(math.floor(idle * self.link_rate / size + self.accuracy), 0)
 
-    def note_moved(self, size: int) -> None:
-        self._link_free += size / self.link_rate
+    def note_moved(self, now: float, size: int) -> None:
+        self._link_free = max(self._link_free, now) + size / self.link_rate
 
     def note_guesses(self, right: int, made: int) -> None:
         self.accuracy += (right - self.accuracy * made) / (made + 200)

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,13 +68,14 @@ class Mixture:
         self.dispatcher: Dispatcher | None = None
         """None where no link is involved."""
         self._guessed: list[int] = []
+        self._put_off: Callable[[], None] | None = None
 
     def start(self, cpu: Backend[Any] | None) -> None:
         """Once the cache is loaded. `cpu` may multiply what is in RAM."""
         if link_rate := self._cache.time_link(self._home.wide.view(torch.uint8)):
             self.dispatcher = Dispatcher(link_rate)
         if cpu and self.dispatcher:
-            pairs = min(FEW_ROWS * self._experts.used, self._plan.capacity.chunk_rows)
+            pairs = min(FEW_ROWS * self._experts.used, self._plan.capacity.expert_pairs)
             results = self._home.backend.shared(pairs * self._width).view(pairs, -1)
             wide = torch.empty(FEW_ROWS * 2 * self._kinds[0].hidden_width)
             self._cpu = Workplace(cpu, wide, results, self._biases)
@@ -88,6 +89,9 @@ class Mixture:
         """Add the experts' results to `x`, for the rows in `routed`."""
         rows, count, cache = x.shape[0], self._experts.count, self._cache
         routed, mirror, logits = self._views_of(rows, self.routers(layer))
+        put_off, self._put_off = self._put_off, None
+        if put_off and layer:
+            put_off()
         self._home.backend.wait((mirror, routed) if rows <= FEW_ROWS else None)
         began, read = time.perf_counter(), cache.traffic[Tier.DISK]
         routing = route(logits, self._experts, layer * count, self._scale)
@@ -100,10 +104,17 @@ class Mixture:
             if first:
                 self._home.backend.wait()
             wave = routing.runs[first : first + most]
-            for_cpu = self._fetch(wave, routing, rows, is_last=first + most >= len(routing.runs))
+            for_cpu = self._fetch(wave, routing, rows)
             is_reading = cache.traffic[Tier.DISK] > read
             is_waiting = is_reading or bool(self.dispatcher and self.dispatcher.has_time_to_wait)
-            for batch in batches(wave, self._plan.capacity.chunk_rows):
+            if self.dispatcher and first + most >= len(routing.runs):
+                ahead = functools.partial(self._fetch_ahead, wave, routing, rows, for_cpu)
+                # Where Python sets the pace, this can wait until it would be idle anyway.
+                if is_waiting or for_cpu or rows > FEW_ROWS:
+                    ahead()
+                else:
+                    self._put_off = ahead
+            for batch in batches(wave, self._plan.capacity.expert_pairs):
                 addends = self._multiply(layer, batch, routing, for_cpu, routed, is_waiting)
                 self._home.backend.combine(x, addends)
         if self.dispatcher and rows <= FEW_ROWS and not is_reading:
@@ -120,7 +131,7 @@ class Mixture:
         if self._cpu:
             self._cpu.backend.close()
 
-    def _fetch(self, wave: list[Run], routing: Routing, rows: int, *, is_last: bool) -> list[int]:
+    def _fetch(self, wave: list[Run], routing: Routing, rows: int) -> list[int]:
         """Set absent experts moving, but for those that are left to the CPU."""
         cache, dispatcher, keys = self._cache, self.dispatcher, [run.key for run in wave]
         absent = cache.absent(keys)
@@ -128,23 +139,28 @@ class Mixture:
             cache.request(absent, keys)
             return []
         size, in_ram = cache.size(keys[0]), set(filter(cache.is_in_ram, absent))
-        may_help = rows <= FEW_ROWS and len(routing.rows) <= self._plan.capacity.chunk_rows
+        may_help = rows <= FEW_ROWS and len(routing.rows) <= self._plan.capacity.expert_pairs
         misses = [(run.key, run.pairs) for run in wave if run.key in in_ram] if may_help else []
         for_cpu = dispatcher.divide(time.perf_counter(), size, misses)
-        spared = keys + routing.guesses
         cache.request([key for key in absent if key not in for_cpu], keys, routing.guesses)
-        if is_last:
-            chosen = {run.key for run in routing.runs}
-            dispatcher.note_guesses(len(chosen.intersection(self._guessed)), len(self._guessed))
-            guesses = routing.guesses and cache.absent(routing.guesses)
-            self._guessed = list(filter(cache.is_in_ram, guesses))
-            # After many rows' choices the link has long to itself, and nearly all will be needed.
-            room = dispatcher.room_ahead(size) if rows <= FEW_ROWS else len(self._guessed)
-            dispatcher.note_moved(cache.fetch_ahead(self._guessed[:room], spared))
-            # What the CPU multiplies would otherwise never come home, however hot it became.
-            rising = for_cpu[: dispatcher.room_ahead(size)]
-            dispatcher.note_moved(cache.fetch_ahead(rising, spared, if_hotter=True))
         return for_cpu
+
+    def _fetch_ahead(
+        self, wave: list[Run], routing: Routing, rows: int, for_cpu: list[int]
+    ) -> None:
+        cache, dispatcher, now = self._cache, self.dispatcher, time.perf_counter()
+        assert dispatcher
+        size, spared = cache.size(wave[0].key), [run.key for run in wave] + routing.guesses
+        right = {run.key for run in routing.runs}.intersection(self._guessed)
+        dispatcher.note_guesses(len(right), len(self._guessed))
+        absent = routing.guesses and cache.absent(routing.guesses)
+        self._guessed = list(filter(cache.is_in_ram, absent))
+        # After many rows' choices the link has long to itself, and nearly all will be needed.
+        room = dispatcher.room_ahead(size) if rows <= FEW_ROWS else len(self._guessed)
+        dispatcher.note_moved(now, cache.fetch_ahead(self._guessed[:room], spared))
+        if for_cpu:  # These would otherwise never come home, however hot they became.
+            rising = for_cpu[: dispatcher.room_ahead(size)]
+            dispatcher.note_moved(now, cache.fetch_ahead(rising, spared, if_hotter=True))
 
     def _multiply(
         self,

@@ -19,6 +19,7 @@ SHARED_PASS_CHUNKS = 4
 """Where others may arrive, a long prompt is read in passes of this many chunks."""
 FEW_ROWS = 32
 """With experts, the CPU may help in passes up to this size."""
+MOST_EXPERT_BYTES = 192 * MIB
 MOST_WIDE_BYTES = 256 * MIB
 DRAFT_LEVELS = 32
 """A draft model grows a tree in at most this many passes."""
@@ -41,6 +42,8 @@ class Capacity:
     sequences: int = 1
     adapter_rank: int = 0
     cache_types: CacheTypes = field(default_factory=CacheTypes)
+    expert_pairs: int = 0
+    """Pairs of a row and an expert in one product."""
 
     @property
     def pages(self) -> int:
@@ -56,6 +59,19 @@ def chunk_rows(config: Config, most: int) -> int:
     """Rounding may depend on this, so it follows from the model and never from a budget."""
     fitting = MOST_WIDE_BYTES // (8 * config.hidden_width)
     return min(most, max(1 << fitting.bit_length() >> 1, LOGIT_ROWS))
+
+
+def expert_pairs(config: Config, chunk: int, *, is_synchronous: bool) -> int:
+    """Where launching is dear, narrow experts take more at once. Rounding does not depend on it."""
+    if not config.experts or is_synchronous:
+        return chunk if config.experts else 0
+    fitting = MOST_EXPERT_BYTES // (8 * (config.width + config.hidden_width))
+    return max(min(1 << fitting.bit_length() >> 1, chunk * config.experts.used), chunk)
+
+
+def _padded(pairs: int, chunk: int) -> int:
+    """Each expert's rows fill whole tiles. Pairs that then do not fit take a second launch."""
+    return pairs if pairs <= chunk else pairs * 5 // 4
 
 
 class Workspace(NamedTuple):
@@ -85,8 +101,11 @@ def workspace(checkpoint: Checkpoint, capacity: Capacity) -> Workspace:
     segments = math.ceil(capacity.pass_rows / rows) + capacity.sequences
     return Workspace(
         residual=capacity.pass_rows * config.width,
-        wide=rows * max(qkv_width, 2 * config.hidden_width, config.width + 32),
-        branch=rows * config.width if has_post_norms or config.experts else 0,
+        wide=max(
+            rows * max(qkv_width, config.width + 32),
+            max(rows, _padded(capacity.expert_pairs, rows)) * 2 * config.hidden_width,
+        ),
+        branch=max(rows * has_post_norms, capacity.expert_pairs) * config.width,
         routed=capacity.pass_rows * routed_width(config),
         low_rank=rows * 3 * capacity.adapter_rank,
         logits=LOGIT_ROWS * config.vocabulary_size
@@ -120,4 +139,6 @@ def limits(config: Config, capacity: Capacity) -> Limits:
         head_width=config.head_width,
         keys=capacity.sequence_pages * PAGE_TOKENS,
         used_experts=config.experts.used if config.experts else 0,
+        expert_rows=_padded(capacity.expert_pairs, capacity.chunk_rows),
+        expert_inputs=max(widths[:2]),
     )

@@ -24,6 +24,7 @@ from noria.planning.capacity import (
     cache_bytes,
     chunk_rows,
     draft_width,
+    expert_pairs,
     limits,
     workspace,
 )
@@ -238,6 +239,7 @@ def _capacity(
     return Capacity(
         context, max(tokens, min(for_all, spare_tokens)), rows, chunk,
         demand.tree_rows, demand.sequences, demand.adapters.rank, demand.cache_types,
+        expert_pairs(config, chunk, is_synchronous=device.is_synchronous),
     )  # fmt: skip
 
 

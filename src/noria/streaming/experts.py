@@ -126,7 +126,8 @@ class ExpertCache:
         if not keys:
             return
         in_ram = list(filter(self.is_in_ram, keys))
-        self._read([key for key in keys if key not in in_ram], spared)
+        if len(in_ram) < len(keys):
+            self._read(list(filterfalse(self.is_in_ram, keys)), spared)
         if self._link:
             shelf, worth = self._home.shelf(keys[0]), self._worth(self._home, keys[0], spared)
             shelf.cherish(worth, guesses)

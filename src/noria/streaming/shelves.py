@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-HALF_LIFE = 64
+HALF_LIFE = 32
 """Passes after which a use counts half."""
 NOWHERE = -1
 Worth: TypeAlias = NDArray[np.float64]

@@ -82,7 +82,15 @@ def tensor_core_layouts(ir):
 
 def main():
     triton.runtime.driver.set_active(AbsentCard())
-    limits = Limits(rows=1024, inputs=28672, heads=64, head_width=256, keys=4096, used_experts=4)
+    limits = Limits(
+        rows=1024,
+        inputs=28672,
+        heads=64,
+        head_width=256,
+        keys=4096,
+        used_experts=4,
+        expert_rows=1024,
+    )
     card = Card(82, (Method(8, False, False), Method(256, False, True), Method(1024, True, False)))
     backend = TritonBackend(limits, torch.device("cpu"), card)
     for kernel in compile_all(backend.rehearse(lambda: work(backend)), 2, silent):

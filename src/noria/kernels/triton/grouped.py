@@ -18,7 +18,7 @@ from noria.kernels.triton.decoders import DECODERS
 from noria.kernels.triton.launcher import Launcher
 from noria.kernels.triton.tiles import Card, power_above
 
-_BOARDS, _GRAPHS = 32, 512
+_BOARDS, _GRAPHS = 16, 512
 _LINE: int = experts.LINE.value
 _RUN: int = operands.RUN.value
 _BLOCK = 1024
@@ -29,9 +29,11 @@ class GroupedProducts:
         self, limits: Limits, card: Card, launch: Launcher, operand: Tensor, extra: Tensor
     ) -> None:
         self._card, self._launch, self._operand, self._extra = card, launch, operand, extra
-        self._most_tiles = power_above(max(limits.rows // 8, limits.used_experts))
+        self._most_tiles = max(limits.expert_rows // 8, limits.used_experts)
         self._least_tiles = power_above(limits.used_experts)
-        size = max(self._most_tiles * _LINE + limits.rows, 3 * power_above(limits.rows) + 1)
+        size = max(
+            self._most_tiles * _LINE + limits.expert_rows, 3 * power_above(limits.expert_rows) + 1
+        )
         is_cuda = launch.device.type == "cuda"
         self._boards = torch.zeros(
             _BOARDS, round_up(size, 2), dtype=torch.int64, pin_memory=is_cuda

@@ -24,7 +24,8 @@ class Scratch(NamedTuple):
 
 def scratch_sizes(limits: Limits) -> Scratch:
     inputs, parts = round_up(limits.inputs, 128), max(limits.rows, SPLIT_ROWS) * limits.heads
-    operand = round_up(limits.rows, 64) * inputs * 2
+    for_experts = limits.expert_rows * round_up(limits.expert_inputs, 128)
+    operand = 2 * max(round_up(limits.rows, 64) * inputs, for_experts)
     return Scratch(
         operand=operand,
         extra=operand * 5 // 8,
