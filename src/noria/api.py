@@ -112,5 +112,6 @@ def load(model: str | os.PathLike[str], **options: Any) -> Model:
     settings = LoadOptions(**options)
     source = Source(model, settings.tokenizer_rule)
     _ = source.tokenizer  # A fault in it should show before minutes of loading, not after.
-    plan = Planner.here(source, settings).plan()
-    return Model(source, Engine(plan, settings.draft_nodes, silent))
+    planner = Planner.here(source, settings)
+    with planner.sites.closed_on_failure():
+        return Model(source, Engine(planner.plan(), settings.draft_nodes, silent))

@@ -23,8 +23,9 @@ from noria.base.options import LoadOptions
 from noria.cli.main import main
 from noria.decoding.sampler import Sampler
 from noria.engine.engine import Engine
+from noria.formats.fingerprint import sampled_digest
 from noria.model.transformer import Transformer
-from noria.workflows.batch.identity import TEXT_OPTIONS, _sampled_digest
+from noria.workflows.batch.identity import TEXT_OPTIONS
 
 FLAGS = ("--device", "cpu", "--threads", 1, "--draft", "none", "-n", 6, "--seed", 3)
 USER = [{"role": "user", "content": "ba de"}]
@@ -233,7 +234,7 @@ def test_what_changes_answers_is_noticed(job, tmp_path):
 def test_every_option_is_known_to_change_answers_or_not():
     harmless = {
         "vram", "ram", "device", "threads", "n_gpu_layers", "draft", "draft_nodes", "cache_dir",
-        "reader", "no_cpu_experts",
+        "reader", "no_cpu_experts", "cluster", "stages",
     }  # fmt: skip
     assert {each.name for each in fields(LoadOptions)} == {*TEXT_OPTIONS, "lora", *harmless}
 
@@ -346,4 +347,4 @@ def test_version_1_samples_a_large_file(tmp_path):
         file.seek(size - 4)
         file.write(b"last")
     sampled = b"134217728GGUF" + bytes((32 << 20) + 512 * 4096 - 8) + b"last"
-    assert _sampled_digest(path) == hashlib.sha256(sampled).digest()
+    assert sampled_digest(path) == hashlib.sha256(sampled).digest()

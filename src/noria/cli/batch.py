@@ -11,19 +11,18 @@ import typer
 from rich.live import Live
 from rich.text import Text
 
-from noria.base.errors import NoriaError, warn
+from noria.base.errors import NoriaError
 from noria.base.options import LoadOptions, Options, Prompting, Sampling, option
 from noria.cli.arguments import Json
 from noria.cli.console import Bars, note, plain_console, print_json
 from noria.cli.run import may_fetch
 from noria.workflows.batch.pace import Pace
+from noria.workflows.batch.tasks import CPU_PARALLEL, GPU_PARALLEL, Answerer
 
 if TYPE_CHECKING:
-    from noria.engine.engine import Engine
     from noria.engine.sources import Source
     from noria.workflows.batch.job import Job
 
-GPU_PARALLEL, CPU_PARALLEL = 256, 16
 TERMINAL_EVERY_S, LOG_EVERY_S = 0.2, 30.0
 
 
@@ -37,6 +36,10 @@ class Batching(Options):
         None, int,
         f"The most answers that share a pass. Default: {GPU_PARALLEL}; {CPU_PARALLEL} on a CPU.",
         within=(1, 256),
+    )  # fmt: skip
+    replicas: int | None = option(
+        None, int, "With --cluster, spread the job over this many whole copies of the model.",
+        within=(1, 64),
     )  # fmt: skip
 
 
@@ -54,6 +57,12 @@ def batch(
     """Answer a file of requests, resumably. The sampling options are each request's defaults."""
     if path is None or batching.output is None:
         raise NoriaError("name both files: noria batch MODEL IN.jsonl -o OUT.jsonl")
+    if batching.replicas and options.cluster is None:
+        raise NoriaError("--replicas needs a cluster. Add --cluster local, or --cluster ADDRESS.")
+    if batching.replicas and options.stages:
+        raise NoriaError(
+            "--replicas runs whole copies of the model, and --stages splits one. Give one of them."
+        )
 
     from noria.engine.sources import Source
     from noria.workflows.batch.job import Job
@@ -65,41 +74,43 @@ def batch(
         if job.summary.resumed:
             note(f"{job.summary.resumed:,} of {job.summary.requests:,} requests were done before")
         if not job.is_done:
-            from noria.workflows.batch.local import LocalAnswerer
-
-            engine = _load(source, options, batching.parallel, job.context, bars)
-            with (
-                closing(LocalAnswerer(source, engine, defaults, how.special)) as answerer,
-                _pace_display() as show,
-            ):
+            answerer = _load(source, options, batching, defaults, how, job.context, bars)
+            with closing(answerer), _pace_display() as show:
                 job.run(answerer, show)
     _report(job, batching.output, as_json)
 
 
 def _load(
-    source: "Source", options: LoadOptions, parallel: int | None, context: int | None, bars: Bars
-) -> "Engine":
-    """A default context depends on the budget, so a resumed job asks for the one that it had."""
+    source: "Source",
+    options: LoadOptions,
+    batching: Batching,
+    defaults: Sampling,
+    how: Prompting,
+    context: int | None,
+    bars: Bars,
+) -> Answerer:
     from noria.cli.plan_view import summary
+    from noria.cluster import require_ray
     from noria.engine.engine import Engine
     from noria.engine.setup import Planner
-    from noria.planning.plan import BudgetError
+    from noria.workflows.batch.loading import plan_job, usual_parallel
+    from noria.workflows.batch.local import LocalAnswerer
 
+    if batching.replicas:
+        require_ray()
+        from noria.workflows.batch.replicas import ReplicaAnswerer
+
+        replicas = ReplicaAnswerer(
+            source, options, defaults, bars, count=batching.replicas, parallel=batching.parallel,
+            context=context, special=how.special, describe=summary,
+        )  # fmt: skip
+        note("\n".join(replicas.descriptions))
+        return replicas
     planner = Planner.here(source, options)
-    usual = CPU_PARALLEL if planner.device.name == "cpu" else GPU_PARALLEL
-    planner = planner.demanding(sequences=parallel or usual)
-    try:
-        plan = (planner.demanding(context=context) if context else planner).plan(bars, may_fetch)
-    except BudgetError:
-        if not context:
-            raise
-        plan = planner.plan(bars, may_fetch)
-        warn(
-            f"the job began with a context of {context:,} tokens, and the memory now holds only "
-            f"{plan.capacity.context:,}. Longer prompts will fail, and longer answers end there."
-        )
+    parallel = batching.parallel or usual_parallel(planner.device)
+    plan = plan_job(planner, parallel, context, bars, may_fetch)
     note(summary(plan))
-    return Engine(plan, options.draft_nodes, bars)
+    return LocalAnswerer(source, Engine(plan, options.draft_nodes, bars), defaults, how.special)
 
 
 @contextmanager

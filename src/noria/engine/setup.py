@@ -52,7 +52,9 @@ class Planner:
 
     @classmethod
     def here(cls, source: Source, options: LoadOptions) -> "Planner":
-        return cls.on(source, options, sites_here(source, options))
+        sites = sites_here(source, options)
+        with sites.closed_on_failure():
+            return cls.on(source, options, sites)
 
     @property
     def device(self) -> Device:

@@ -1,10 +1,13 @@
 """From `--device` and `--cluster` to the places that a model's stages can have."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 from noria.base.errors import NoriaError
 from noria.base.options import LoadOptions
+from noria.cluster import require_ray
 from noria.engine.sources import Source
 from noria.formats.checkpoint import Checkpoint
 from noria.kernels.devices import Device, Gpu, choose_device
@@ -37,6 +40,15 @@ class Sites(NamedTuple):
         if self.is_split:
             return make_split_plan(checkpoint, *self, demand, draft)
         return make_plan(checkpoint, self.first.device, self.first.budget, demand, draft)
+
+    @contextmanager
+    def closed_on_failure(self) -> Iterator[None]:
+        """A cluster's actors would otherwise live as long as the error's traceback."""
+        with ExitStack() as on_failure:
+            for remote in filter(None, (site.remote for site in self.stages)):
+                on_failure.callback(remote.close)
+            yield
+            on_failure.pop_all()
 
     def limited(self, vram: int | None, ram: int | None) -> "Sites":
         """`vram` for each card at most, and `ram` for each machine."""
@@ -75,6 +87,7 @@ def sites_here(source: Source, options: LoadOptions) -> Sites:
     devices = [choose_device(name.strip(), options.threads) for name in options.device.split(",")]
     sites = [Site(each, budget_for(each, vram, ram), typical_rates(each)) for each in devices]
     if options.cluster is not None:
+        require_ray()
         from noria.cluster.sites import cluster_sites
 
         stages, hop = cluster_sites(source.checkpoint, options)

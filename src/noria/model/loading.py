@@ -1,14 +1,14 @@
 """Carry out a plan. Weights are read while kernels are made ready."""
 
 import threading
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
 from noria.base.progress import Progress, silent
 from noria.kernels.devices import Cpu
-from noria.model.stage import LocalStage, Stage
+from noria.model.stage import LocalStage
 from noria.model.transformer import Transformer
 from noria.planning.capacity import FEW_ROWS, limits
 from noria.planning.plan import Plan
@@ -25,11 +25,11 @@ def load_transformer(
     remotes = [site.remote for site in plan.sites] if isinstance(plan, SplitPlan) else [None]
     others = list(zip(plan.stages, remotes, strict=True))[1:]
     with ExitStack() as on_failure:
+        for remote in filter(None, remotes):
+            on_failure.callback(remote.close)
         pool = ThreadPoolExecutor(len(remotes), "noria-load")
         far = [pool.submit(remote.open, part, progress) for part, remote in others if remote]
         pool.shutdown(wait=False)
-        for each in far:
-            on_failure.callback(each.add_done_callback, _close_if_loaded)
         near = [plan.stages[0], *(part for part, remote in others if not remote)]
         lead, *rest = (
             on_failure.enter_context(closing(load_stage(p, progress, link))) for p in near
@@ -39,11 +39,6 @@ def load_transformer(
         model = Transformer(plan, lead, [*rest, *(each.result() for each in far)])
         on_failure.pop_all()
     return model
-
-
-def _close_if_loaded(loading: Future[Stage]) -> None:
-    if not loading.exception():
-        loading.result().close()
 
 
 def load_stage(plan: Plan, progress: Progress = silent, link: Link | None = None) -> LocalStage:

@@ -17,6 +17,9 @@ class Remote(Protocol):
     def open(self, plan: Plan, progress: Progress) -> Any:
         """Load a stage in another process. The result is a `model.stage.Stage`."""
 
+    def close(self) -> None:
+        """End that process, whether its stage is loaded, loading or not yet opened."""
+
 
 @dataclass(frozen=True)
 class Site:

@@ -2,15 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
-from noria.base.errors import NoriaError
 from noria.base.options import LoadOptions, Prompting, Sampling, flag_of
-from noria.base.units import KIB, MIB
-from noria.formats.checkpoint import Checkpoint, TensorInfo
-from noria.formats.vocabulary import FolderVocabulary
+from noria.formats.checkpoint import Checkpoint
+from noria.formats.fingerprint import files_of, joint_digest, model_files
 from noria.planning.adapters import open_adapters
 from noria.workflows.batch.tasks import Json
 
@@ -18,12 +14,6 @@ TEXT_OPTIONS = (
     "ctx_size", "cache_type_k", "cache_type_v", "tokenizer_rule", "skip_threshold", "requant",
 )  # fmt: skip
 """The `LoadOptions` that change answers. `lora` does too, and is compared by its files."""
-_FOLDER_FILES = (
-    "config.json", "generation_config.json", "quantize_config.json", "tokenizer.json",
-    "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
-)  # fmt: skip
-_WHOLE_BYTES, _HEAD_BYTES, _SAMPLES, _SAMPLE_BYTES = 64 * MIB, 32 * MIB, 512, 4 * KIB
 
 
 @dataclass(frozen=True)
@@ -37,11 +27,9 @@ class Identity:
     def of(
         cls, input: str, model: Checkpoint, options: LoadOptions, sampling: Sampling, how: Prompting
     ) -> "Identity":
-        files = _files_of(model.tensors.values())
-        if isinstance(model.vocabulary, FolderVocabulary):
-            files |= {p for name in _FOLDER_FILES if (p := model.vocabulary.source / name).exists()}
         adapters = sorted(_adapter(str(name), model) for name in options.lora)
-        return cls(input, _digest(files), adapters, _settings(options, sampling, how))
+        settings = _settings(options, sampling, how)
+        return cls(input, joint_digest(model_files(model)), adapters, settings)
 
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
@@ -77,30 +65,4 @@ def _shown(value: object) -> str:
 def _adapter(name: str, model: Checkpoint) -> str:
     updates = [each for some in open_adapters([name], model).updates.values() for each in some]
     scales = ",".join(f"{scale:.6g}" for scale in sorted({each.scale for each in updates}))
-    return f"{_digest(_files_of(each.a for each in updates))}:{scales}"
-
-
-def _files_of(tensors: Iterable[TensorInfo]) -> set[Path]:
-    return {extent.path for info in tensors for extent in info.extents}
-
-
-def _digest(files: Iterable[Path]) -> str:
-    """Of contents alone, so that a model may move to another disk or machine."""
-    return hashlib.sha256(b"".join(sorted(map(_sampled_digest, files)))).hexdigest()
-
-
-def _sampled_digest(path: Path) -> bytes:
-    """Reading all of a large model would take minutes, and training changes it throughout."""
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            if size <= _WHOLE_BYTES:
-                return hashlib.file_digest(file, "sha256").digest()
-            digest = hashlib.sha256(str(size).encode())
-            digest.update(file.read(_HEAD_BYTES))
-            for sample in range(1, _SAMPLES + 1):
-                file.seek(size * sample // _SAMPLES - _SAMPLE_BYTES)
-                digest.update(file.read(_SAMPLE_BYTES))
-            return digest.digest()
-    except OSError as error:
-        raise NoriaError(f"cannot read {path}: {error.strerror}.") from error
+    return f"{joint_digest(files_of(each.a for each in updates))}:{scales}"

@@ -5,6 +5,8 @@ from typing import Any, Protocol, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+GPU_PARALLEL, CPU_PARALLEL = 256, 16
+"""The tasks that an engine takes on at once, unless it is told otherwise."""
 
 
 @dataclass(frozen=True)
