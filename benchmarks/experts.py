@@ -36,7 +36,7 @@ def ours(path: Path) -> dict[str, Any]:
     """Decoding is also timed without the CPU's help, and without fetching ahead."""
     plan = Planner.here(Source(path), LoadOptions(ctx_size=4096, draft="none")).plan()
     from_disk = plan.streamed_bytes("disk")
-    tokens = int(min(20e9 / from_disk, 64)) if from_disk else 64
+    tokens = int(min(20e9 / from_disk, 32)) if from_disk else 64
     with closing(load_transformer(plan)) as model:
         dispatcher = model.lead.mixture.dispatcher
         results = {"prompt": measure_pass(model, PROMPT, 0, 1, all_logits=False)}
@@ -77,7 +77,7 @@ def compare(path: Path, vram: int, ram: int, program: str | None) -> None:
         for (case, options), start in zip(cases.items(), least, strict=True):
             options += ["-lm", "none"]
             if ram:  # Its page cache gets the first repeat to fill.
-                tokens = ["-p", 0, "-n", 4 if layout.bytes_per_pass > 4e9 else 32, "-r", 2]
+                tokens = ["-p", 0, "-n", 4 if layout.bytes_per_pass > 4e9 else 8, "-r", 2]
                 options = [
                     *(tokens if case == "decode" else [*long, "-n", 0, "-r", 1]),
                     "--no-warmup",

@@ -110,3 +110,15 @@ def test_the_record_finds_how_far_to_trust_the_draft(temperature):
         )
     assert record.doubt == pytest.approx(temperature, rel=0.2)
     assert not record.is_hopeless
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_noisy_disk_does_not_keep_trees_small(seed):
+    rng, timings, sizes = random.Random(seed), Timings(has_floor=True), []
+    for rows in (40, 32):
+        timings.record(rows, 0.33 * rng.lognormvariate(0, 0.08))
+    for _ in range(20):
+        shape, _ = best_shape(timings, lambda width: 0.0015, 0.2, min(4 * timings.largest, 512) - 1)
+        timings.record(shape.nodes + 1, 0.33 * rng.lognormvariate(0, 0.08))
+        sizes.append(shape.nodes)
+    assert sorted(sizes)[4] >= 255

@@ -1,16 +1,20 @@
 """What `draft="auto"` picks."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 import shapes
 import synthetic
+from support import running
 
 from noria import NoriaWarning
 from noria.base.options import LoadOptions
-from noria.engine import drafts
+from noria.decoding.record import Record
+from noria.engine import drafts, trial
 from noria.engine.setup import Planner
 from noria.engine.sources import Source
+from noria.model.loading import load_transformer
 
 SMALL = synthetic.Shape(1, 256, 256, 4, 2, tied=True, vocabulary=768)
 LARGE = synthetic.Shape(8, 512, 2048, 8, 2, tied=True, vocabulary=768)
@@ -48,3 +52,11 @@ def test_the_usual_partner_is_fetched_only_with_leave(target, tmp_path_factory, 
 def test_llama_3_has_a_partner_unless_it_is_that_small_itself():
     assert "Llama-3.2-1B" in drafts.usual_partner(shapes.checkpoint("llama-70b")).name
     assert drafts.usual_partner(shapes.checkpoint("llama-1b")) is None
+
+
+@pytest.mark.parametrize(("seed", "is_hopeless"), [(0, False), (1, True)])
+def test_a_trial_before_any_answer_finds_out_a_useless_draft(seed, is_hopeless):
+    plan, record = running.plan_for(tiny.folder(), draft=tiny.folder(seed=seed)), Record()
+    with closing(load_transformer(plan)) as target, closing(load_transformer(plan.draft)) as draft:
+        trial.try_draft(target, draft, trial.tokens_for(plan), record)
+    assert record.is_hopeless == is_hopeless

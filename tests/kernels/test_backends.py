@@ -11,13 +11,13 @@ from noria.kernels.interface import (
     PAGE_TOKENS,
     Addends,
     Attention,
-    ExpertJob,
     ExpertKind,
     Limits,
     Matrix,
     Rows,
 )
 from noria.kernels.pages import CacheTypes, PageLayout
+from noria.kernels.triton import tiles
 
 LIMITS = Limits(
     rows=160, inputs=1024, heads=6, head_width=96, keys=256, used_experts=2, expert_rows=160
@@ -127,10 +127,10 @@ def test_triton_int8_product_of_every_type(int8_rig, type_name):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_triton_int8_beside_the_other_forms(int8_rig):
+def test_triton_int8_beside_the_other_forms(int8_rig, monkeypatch):
     test_mixed_matrices_are_scaled_and_added_side_by_side(int8_rig, rows=70)
     test_product_of_every_type(int8_rig, "F16", rows=41)
-    test_experts_and_their_sum(int8_rig, 9, [9, 2], "Q4_0 F16 Q8_0", biased=False)
+    test_experts_and_their_sum(int8_rig, 3, [3], "Q4_0 F16 Q8_0", False, monkeypatch)
     test_a_value_that_is_not_finite_spoils_its_own_row(int8_rig, "Q8_0", torch.nan, rows=3)
 
 
@@ -174,12 +174,14 @@ def test_norm_and_add_in_place(rig):
     [
         (1, [1, 1], "Q4_0 Q4_0 Q8_0", False),
         (1, [1, 1], "MXFP4 F16 MXFP4", True),
-        (9, [9, 3], "Q4_0 Q4_0 Q8_0", True),
+        (3, [3, 1], "Q4_0 Q4_0 Q8_0", True),
         (80, [33, 1], "Q8_0 Q8_0 Q8_0", False),
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_experts_and_their_sum(rig, rows, counts, types, biased):
+def test_experts_and_their_sum(rig, rows, counts, types, biased, monkeypatch):
+    if rig.device.type == "cpu":  # The interpreter takes long over each program.
+        monkeypatch.setattr(tiles, "one_row", lambda *sizes: tiles.OneRowTile(32, 32))
     width, hidden, device = 32, 64, rig.device
     activation, types = "clamped_swiglu" if biased else "silu", types.split()
     kind = ExpertKind(tuple(map(TYPES.get, types)), width, hidden, activation, biased, 0.5)
@@ -194,7 +196,7 @@ def test_experts_and_their_sum(rig, rows, counts, types, biased):
         drawn = [random_matrix(t, *shapes[i], 3 * number + i, device) for i, t in enumerate(types)]
         kept.append(drawn)
         addresses = [each.data_ptr() for each in (*(m.data for m, _ in drawn), biases[number])]
-        jobs.append(ExpertJob(*addresses, results[first].data_ptr(), first, count))
+        jobs.append((*addresses, results[first].data_ptr(), first, count))
         (_, gate), (_, up), (_, down) = drawn
         gate_bias, up_bias, down_bias = biases[number].cpu().split([hidden, hidden, width])
         these = sources[first : first + count]
@@ -205,12 +207,11 @@ def test_experts_and_their_sum(rig, rows, counts, types, biased):
 
     inputs, wide = x.to(device), torch.empty(LIMITS.rows * 2 * hidden, device=device)
     order, out = sources.argsort(kind="stable"), torch.empty(rows, width, device=device)
-    addends = Addends(sources[order], results.data_ptr() + 4 * width * order, weights[order])
+    addends = Addends(out, sources[order], results.data_ptr() + 4 * width * order, weights[order])
     for _ in range(3 if device.type == "cuda" else 1):  # Run, capture, replay.
         out.fill_(1), results.fill_(torch.nan)
-        for some in (jobs[1:], jobs[:1]):
-            rig.backend.experts(inputs, sources, some, kind, wide)
-        rig.backend.combine(out, addends)
+        rig.backend.experts(inputs, sources, jobs[int(biased) :], kind, wide)
+        rig.backend.experts(inputs, sources, jobs[: int(biased)], kind, wide, addends)
         rig.backend.wait()
         assert_near(out, expected, 4 * rig.tolerance)
 

@@ -26,10 +26,10 @@ ROWS = (1, 7, 1, 7, 1, 150, 1)
 
 
 class DawdlingCudaLink(CudaLink):
-    def copy(self, target, source):
+    def copy_all(self, targets, sources):
         with torch.cuda.stream(self._copies):
             torch.cuda._sleep(random.choice((0, 0, 3_000_000)))
-        super().copy(target, source)
+        super().copy_all(targets, sources)
 
     def compute_after(self, event):
         super().compute_after(event)
@@ -105,7 +105,9 @@ def test_weights_give_way_to_the_cache_and_return(request, kind, device, link, s
     assert (never, bool(given_way[0])) == ([None], True)
 
 
-@pytest.mark.parametrize(("spare", "ram"), [(0, 0), (0, 9 * MIB), (1_500_000, 1_000_000)])
+@pytest.mark.parametrize(
+    ("spare", "ram"), [(0, 0), (0, 9 * MIB), (1_500_000, 1_000_000), (0, 3 * MIB)]
+)
 def test_experts_in_three_tiers(with_experts, device, link, spare, ram, slow_reads):
     plan = running.plan_for(with_experts, device=device, ctx_size=256, no_cpu_experts=True)
     cached = running.squeezed(plan, spare, ram)

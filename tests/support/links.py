@@ -42,6 +42,10 @@ class SimulatedLink:
     def copy(self, target, source):
         self._copies.submit(lambda: (self.dawdle(), target.copy_(source)))
 
+    def copy_all(self, targets, sources):
+        for target, source in zip(targets, sources, strict=True):
+            self.copy(target, source)
+
     def copied(self):
         return self._mark(self._copies)
 

@@ -38,6 +38,10 @@ class Record:
         surprise = max(float(scores[chosen]) - mean, -6.0)
         self.doubt = min(max(self.doubt * math.exp(-surprise / (self._information + 12)), 0.05), 2)
 
+    def note_trial(self, offered: int, checked: int) -> None:
+        """Other text than the user's says whether it is of any use, but not how good it is."""
+        self._offered, self.checked = self._offered + offered, self.checked + checked
+
     def fade(self) -> None:
         """While the draft rests, old misses are slowly forgiven, so that it is tried again."""
         self.miss += (USUAL_MISS - self.miss) / 128

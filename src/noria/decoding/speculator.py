@@ -25,7 +25,9 @@ FIXED_LEVELS = 24
 """The depth of a tree whose size the user has set."""
 LEAST_GAIN = 1.08
 """A smaller promise is within the error of the measurements."""
-TRIAL_TOKENS = 16
+WEIGHING_INTERVAL = 0.05
+"""Seconds for which a draft rests unweighed, since weighing would show in very quick passes."""
+TRIAL_TOKENS = 24
 HORIZON = 200
 """Tokens over which a rested draft must earn back the cost of catching up."""
 
@@ -57,7 +59,7 @@ class Speculator:
         self._reliability = usual_reliability()
         self._has_free_rows = plan.has_free_rows
         self._passes, self._levels = self._new_timings(), Timings()
-        self._has_decoded = False
+        self._has_decoded, self._rests_left = False, 0
         is_coarse = plan.is_bound_by_launches
         self.ladder = [rows for rows in ROW_LADDER if not is_coarse or rows.bit_count() == 1]
         """The row counts that one request's passes take, unless the user has set one."""
@@ -82,6 +84,8 @@ class Speculator:
         ]
         trees = [want.drafters.ngrams.propose(b) for want, b in zip(wants, bounds, strict=True)]
         shape, tokens_per_s = self._model_shape(wants, bounds, rows, most)
+        if not shape.nodes and all(len(tree) == 1 for tree in trees):
+            return trees
         for want, bound, tree in zip(wants, bounds, trees, strict=True):
             if want.drafters.model and shape.nodes and bound.nodes:
                 own = shape._replace(levels=min(shape.levels, bound.levels))
@@ -136,7 +140,8 @@ class Speculator:
         count, plain = len(wants), self._passes(rows)
         most_nodes = min(max(bound.nodes for bound in bounds), -(-most // count))
         most_levels, rest = max(bound.levels for bound in bounds), (Shape(0), count / plain)
-        if not self.draft or not most_nodes or not self.draft.window:
+        self._rests_left -= 1
+        if not self.draft or not most_nodes or not self.draft.window or self._rests_left > 0:
             return rest
         # Where no row is free, an unproven draft gets a small trial, on the end of the text.
         is_on_trial = self.draft.record.is_unproven and not (
@@ -160,6 +165,7 @@ class Speculator:
         catching_up = sum(size * self._passes(backlog) for backlog in backlogs if backlog > 2)
         saved = min(most_levels, HORIZON) * (plain - 1 / rate)
         if not shape.nodes or rate * plain < LEAST_GAIN or saved < catching_up:
+            self._rests_left = int(WEIGHING_INTERVAL / plain)
             return rest
         if is_on_trial:
             return Shape(1, 1, 1), count * rate

@@ -7,6 +7,7 @@ from statistics import median
 
 _TRUSTED_AFTER = 3
 """The first runs of a size may include compiling or capturing it."""
+_MOST_NOISE = 1.4
 
 
 class Timings:
@@ -51,6 +52,15 @@ class Timings:
             self._seconds[index] = min(self._seconds[index], repeated)
         for index in reversed(range(len(self._sizes) - 1)):
             self._seconds[index] = min(self._seconds[index : index + 2])
+        if self._has_floor:
+            level = self._seconds[0] * self._noise()
+            self._seconds = [self._seconds[0] if each <= level else each for each in self._seconds]
+
+    def _noise(self) -> float:
+        """Times within this factor of each other may be the same. A disk's vary widely."""
+        repeated = [sorted(each) for each in self._samples.values() if len(each) >= _TRUSTED_AFTER]
+        spreads = [each[-2] / each[0] for each in repeated]
+        return min(1.02 * max(spreads) ** 1.5, _MOST_NOISE) if spreads else _MOST_NOISE
 
     def __call__(self, size: int) -> float:
         """Where nothing was measured the estimate is hopeful, so that it gets measured."""

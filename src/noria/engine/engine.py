@@ -14,6 +14,7 @@ from noria.base.errors import NoriaError, warn
 from noria.base.progress import Progress
 from noria.decoding.model_drafter import DraftModel
 from noria.decoding.speculator import Speculator
+from noria.engine import trial
 from noria.engine.answer import Answer
 from noria.engine.batch import Batch
 from noria.engine.bench import measure_pass
@@ -49,10 +50,13 @@ class Engine:
                 self.speculator = Speculator(plan, draft, fixed_nodes)
             if plan.is_bound_by_launches:
                 self._capture_small_passes()
+                if draft and not fixed_nodes and plan.capacity.context >= trial.TOKENS:
+                    trial.try_draft(self.model, draft.model, trial.tokens_for(plan), draft.record)
             cache = self.model.cache
             files = PrefixFiles(folder, cache_key(plan), cache.page_bytes) if folder else None
             self._prefixes = Prefixes(cache, plan.prefix_ram, files)
             self._batch = Batch(self.model, self.speculator, self._prefixes, progress)
+            self._dismiss_useless_draft()
             on_failure.pop_all()
         self._totals = self._batch.totals
         # Threads and pinned memory must end before the memory does, even if nobody closes this.
@@ -146,8 +150,7 @@ class Engine:
     def _step(self) -> None:
         with self.plan.device.current():
             self._batch.step()
-            if self.speculator and self.speculator.has_hopeless_model:
-                self._dismiss_draft(self.speculator)
+            self._dismiss_useless_draft()
 
     def _capture_small_passes(self) -> None:
         """In a short answer, capturing these would take back what small trees bring."""
@@ -155,8 +158,11 @@ class Engine:
             if rows <= min(CAPTURED_AHEAD, self.plan.capacity.context):
                 measure_pass(self.model, rows, depth=0, repeats=1)
 
-    def _dismiss_draft(self, speculator: Speculator) -> None:
-        """Stop using a useless draft, and give its memory to the weights that it displaced."""
+    def _dismiss_useless_draft(self) -> None:
+        """Its memory goes to the weights that it displaced."""
+        speculator = self.speculator
+        if not speculator or not speculator.has_hopeless_model:
+            return
         assert self.plan.draft
         warn(f"{self.plan.draft.checkpoint.name} does not predict this model, so it is not used.")
         speculator.draft = None

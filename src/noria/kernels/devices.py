@@ -94,10 +94,11 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        """All arithmetic is queued on the default stream, whichever the caller has chosen."""
         import torch
 
         try:
-            with torch.cuda.device(self.index):
+            with torch.cuda.device(self.index), torch.cuda.stream(torch.cuda.default_stream()):
                 yield
         except torch.OutOfMemoryError as error:
             raise NoriaError(

@@ -6,7 +6,7 @@ adjacent columns and any row stride. No call allocates, and none waits for the d
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from noria.formats.config import Activation
 from noria.formats.tensor_types import TensorType
@@ -104,24 +104,15 @@ class ExpertKind:
     """The part of a layer's experts that one row uses."""
 
 
-class ExpertJob(NamedTuple):
-    """One expert, and `count` rows for it. The first five are addresses."""
-
-    gate: int
-    up: int
-    down: int
-    biases: int
-    """fp32, those of gate, up and down in a row"""
-    out: int
-    """fp32 `[count, width]`"""
-    first: int
-    """Where in `sources` its rows are listed."""
-    count: int  # type: ignore[assignment]
+ExpertJob: TypeAlias = tuple[int, int, int, int, int, int, int]
+"""One expert and its rows. The addresses of gate, up and down, of their fp32 biases in a row, and
+of the fp32 results; then where in `sources` its rows are listed, and their count."""
 
 
 class Addends(NamedTuple):
-    """Vectors to add to rows, with those for one row next to each other."""
+    """`into[row] += weight * vector`, in order, with the vectors for one row next to each other."""
 
+    into: "Tensor"
     rows: "NDArray[np.int64]"
     addresses: "NDArray[np.int64]"
     """On the device, or in memory from `shared`."""
@@ -168,16 +159,14 @@ class Backend(Protocol[Operand]):
         jobs: Sequence[ExpertJob],
         kind: ExpertKind,
         wide: "Tensor",
+        addends: Addends | None = None,
     ) -> None:
-        """Run rows of `x` through experts. `wide` is scratch for gate and up of `expert_rows`.
+        """Run rows of `x` through experts, and then do the `addends`.
 
-        No job has more rows than that, nor on a GPU has `sources`, which is contiguous. A row's
-        result depends on `len(x)`, but not on the jobs beside it. This and `combine` cannot be
-        captured, and may wait for the device.
+        `wide` is scratch for gate and up of `expert_rows`. No job has more rows than that, nor on a
+        GPU has `sources`, which is contiguous. A row's result depends on `len(x)`, but not on the
+        jobs beside it. This cannot be captured, and may wait for the device.
         """
-
-    def combine(self, x: "Tensor", addends: Addends) -> None:
-        """`x[row] += weight * vector`, in the order given, for at most `expert_rows` vectors."""
 
     def shared(self, count: int) -> "Tensor":
         """fp32 in RAM, which the device can reach too."""

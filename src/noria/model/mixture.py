@@ -15,12 +15,12 @@ from noria.model.dispatch import Dispatcher
 from noria.model.routing import Routing, Run, batches, route, stable_order
 from noria.planning.capacity import FEW_ROWS, routed_width
 from noria.planning.layout import FEED_FORWARD
-from noria.planning.placement import Tier
 from noria.planning.plan import Plan
 from noria.streaming.experts import ExpertCache
 
 MOST_COUNTED_ROWS = 16
 """A long prompt warms its experts as this many rows would, so that it does not erase the past."""
+_SMALL_EXPERT = 16e6
 _TIMED_BYTES = 200e6
 
 
@@ -93,7 +93,7 @@ class Mixture:
         if put_off and layer:
             put_off()
         self._home.backend.wait((mirror, routed) if rows <= FEW_ROWS else None)
-        began, read = time.perf_counter(), cache.traffic[Tier.DISK]
+        began = time.perf_counter()
         routing = route(logits, self._experts, layer * count, self._scale)
         if not layer:
             cache.begin_pass(is_long=self._plan.layout.chosen_share(rows) > 0.9)
@@ -105,7 +105,7 @@ class Mixture:
                 self._home.backend.wait()
             wave = routing.runs[first : first + most]
             for_cpu = self._fetch(wave, routing, rows)
-            is_reading = cache.traffic[Tier.DISK] > read
+            is_reading = cache.is_reading
             is_waiting = is_reading or bool(self.dispatcher and self.dispatcher.has_time_to_wait)
             if self.dispatcher and first + most >= len(routing.runs):
                 ahead = functools.partial(self._fetch_ahead, wave, routing, rows, for_cpu)
@@ -115,17 +115,15 @@ class Mixture:
                 else:
                     self._put_off = ahead
             for batch in batches(wave, self._plan.capacity.expert_pairs):
-                addends = self._multiply(layer, batch, routing, for_cpu, routed, is_waiting)
-                self._home.backend.combine(x, addends)
+                self._multiply(layer, batch, routing, for_cpu, routed, x, is_waiting)
         if self.dispatcher and rows <= FEW_ROWS and not is_reading:
             self.dispatcher.note_layer_seconds(time.perf_counter() - began)
 
     def rehearse(self, x: Tensor) -> None:
-        job = ExpertJob(0, 0, 0, 0, 0, 0, 1)
-        one = np.zeros(1, np.int64)
+        one, routed = np.zeros(1, np.int64), self.routed[: len(x)]
+        addends, job = Addends(x, one, one, np.zeros(1, np.float32)), (0, 0, 0, 0, 0, 0, 1)
         for kind in set(self._kinds):
-            self._home.backend.experts(self.routed[: len(x)], one, [job], kind, self._home.wide)
-        self._home.backend.combine(x, Addends(one, one, np.zeros(1, np.float32)))
+            self._home.backend.experts(routed, one, [job], kind, self._home.wide, addends)
 
     def close(self) -> None:
         if self._cpu:
@@ -158,6 +156,9 @@ class Mixture:
         # After many rows' choices the link has long to itself, and nearly all will be needed.
         room = dispatcher.room_ahead(size) if rows <= FEW_ROWS else len(self._guessed)
         dispatcher.note_moved(now, cache.fetch_ahead(self._guessed[:room], spared))
+        # A read waits long for its first byte, which matters where experts are small.
+        if rows > FEW_ROWS or size < _SMALL_EXPERT:
+            cache.read_ahead(absent, spared)
         if for_cpu:  # These would otherwise never come home, however hot they became.
             rising = for_cpu[: dispatcher.room_ahead(size)]
             dispatcher.note_moved(now, cache.fetch_ahead(rising, spared, if_hotter=True))
@@ -169,8 +170,9 @@ class Mixture:
         routing: Routing,
         for_cpu: list[int],
         inputs: Tensor,
+        x: Tensor,
         is_waiting: bool,
-    ) -> Addends:
+    ) -> None:
         start, end = batch[0].first, batch[-1].first + batch[-1].pairs
         home, kind, sources = self._home, self._kinds[layer], routing.rows[start:end]
         groups: tuple[list[Run], ...] = ([], [], [])
@@ -188,16 +190,19 @@ class Mixture:
             self.dispatcher.note_cpu_seconds(time.perf_counter() - began)
             for run in elsewhere:
                 addresses[run.first - start :][: run.pairs] += cpu.results - home.results
-        if late:
-            self._cache.wait_for([run.key for run in late])
-            home.backend.experts(inputs, sources, self._jobs(home, late, start), kind, home.wide)
-        order = stable_order(sources) if inputs.shape[0] > 1 else slice(None)
-        return Addends(sources[order], addresses[order], routing.weights[start:end][order])
+        weights = routing.weights[start:end]
+        addends = Addends(x, sources, addresses, weights)
+        if inputs.shape[0] > 1:
+            order = stable_order(sources)
+            addends = Addends(x, sources[order], addresses[order], weights[order])
+        self._cache.wait_for([run.key for run in late])
+        jobs = self._jobs(home, late, start) if late else []
+        home.backend.experts(inputs, sources, jobs, kind, home.wide, addends)
 
     def _jobs(self, place: Workplace, runs: Sequence[Run], start: int) -> list[ExpertJob]:
         matrices = self._cache.addresses([run.key for run in runs], in_ram=place is self._cpu)
         return [
-            ExpertJob(
+            (
                 gate, up, down, place.biases + key * place.bias_bytes,
                 place.results + (first - start) * place.result_bytes, first - start, pairs,
             )

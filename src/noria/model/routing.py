@@ -36,10 +36,10 @@ def route(logits: Tensor, experts: Experts, first_key: int, scale: float) -> Rou
     """`logits` is `[rows, routers, experts]`: this layer's, and perhaps the next one's."""
     values, numbers = logits.topk(experts.used)
     # A softmax in torch would wake its threads for these few numbers.
-    top, chosen = values.cpu().numpy(), numbers.cpu().numpy()
+    top, chosen = values.numpy(force=True), numbers.numpy(force=True)
     odds = np.exp(top - top[..., :1])
     if experts.normalised:
-        total = odds[:, 0].sum(1, keepdims=True)
+        total = np.add.reduce(odds[:, 0], 1, keepdims=True)
     else:
         total = np.exp(logits[:, 0].cpu().numpy() - top[:, 0, :1]).sum(1, keepdims=True)
     weights, next_key = odds[:, 0] * (np.float32(scale) / total), first_key + experts.count

@@ -55,10 +55,10 @@ class SlotRow:
     def shelf(self, key: int) -> Shelf:
         return self._shelves[self._sizes[key]]
 
-    def memory(self, key: int) -> Tensor:
-        slot = self.shelf(key).slot_of[key]
-        assert slot >= 0
-        return self._slots[self._sizes[key]][slot]
+    def memories(self, keys: Sequence[int]) -> list[Tensor]:
+        """For keys of one size."""
+        slots, slot_of = self._slots[self._sizes[keys[0]]], self.shelf(keys[0]).slot_of
+        return [slots[slot_of[key]] for key in keys]
 
     def addresses(self, keys: Sequence[int]) -> list[int]:
         """For keys of one size."""

@@ -18,11 +18,13 @@ from noria.planning.layout import Layout
 from noria.planning.placement import Tier
 from noria.streaming.expert_slots import SlotRow, Stored
 from noria.streaming.link import Event, Link
-from noria.streaming.reader import READ_THREADS, Reader
+from noria.streaming.reader import Reader
 from noria.streaming.shelves import NOWHERE, Heat, Worth, discount_copies, favour_later_layers
 
 USES, HITS = "expert_uses", "expert_hits"
 """Keys of `traffic`. A hit was where the arithmetic happens, and was not just fetched ahead."""
+_READ_THREADS = 40
+"""A small expert's matrices are a megabyte each, so a disk needs many at once."""
 _PINNED_PIECE = 256 * MIB
 _MARKED_TOGETHER, _MOST_MARKS = 16, 64
 _TIMED_BYTES = 128 * MIB
@@ -57,7 +59,7 @@ class ExpertCache:
         self._ram = allocate_host(sum(slots.host))
         self._host = SlotRow(self._ram.split(slots.host), sizes) if link else self._home
         self._heat = Heat(len(sizes))
-        self._readers = ThreadPoolExecutor(READ_THREADS, "noria-read")
+        self._readers = ThreadPoolExecutor(_READ_THREADS, "noria-read")
         self._unfinished: dict[int, list[Future[object]]] = {}
         """Experts that have a slot, and whose bytes are not yet on their last way to it."""
         self._copies: list[tuple[set[int], Event]] = []
@@ -86,7 +88,7 @@ class ExpertCache:
         """A long pass uses most experts of every layer."""
         self._heat.tick()
         self._is_long = is_long
-        if self._unfinished:  # The last pass failed.
+        if self._unfinished:  # The last pass failed, or guessed wrong.
             self._settle()
 
     def note(self, uses: Mapping[int, float]) -> None:
@@ -105,7 +107,11 @@ class ExpertCache:
         return min(self._home.shelf(key).open, self._host.shelf(key).open)
 
     def is_in_ram(self, key: int) -> bool:
-        return self._host.shelf(key).slot_of[key] != NOWHERE
+        return self._host.shelf(key).slot_of[key] != NOWHERE and key not in self._unfinished
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._unfinished)
 
     def is_underway(self, key: int) -> bool:
         return key in self._unfinished or any(key in sent for sent, _ in self._copies)
@@ -127,7 +133,7 @@ class ExpertCache:
             return
         in_ram = list(filter(self.is_in_ram, keys))
         if len(in_ram) < len(keys):
-            self._read(list(filterfalse(self.is_in_ram, keys)), spared)
+            self._read(self._on_disk(keys), spared)
         if self._link:
             shelf, worth = self._home.shelf(keys[0]), self._worth(self._home, keys[0], spared)
             shelf.cherish(worth, guesses)
@@ -155,6 +161,12 @@ class ExpertCache:
         self._fetched_ahead.update(admitted)
         self.traffic[Tier.RAM] += (moved := len(admitted) * self.size(keys[0]))
         return moved
+
+    def read_ahead(self, keys: Sequence[int], spared: Sequence[int]) -> None:
+        """Start to read absent experts into RAM, if that leaves plenty for those to be chosen."""
+        unread = self._on_disk(keys)
+        if unread and 2 * (len(spared) + len(self._unfinished)) < self._host.shelf(keys[0]).open:
+            self._read(unread, spared)
 
     def wait_for(self, keys: Sequence[int]) -> None:
         """Arithmetic that is queued after this finds them at home."""
@@ -191,6 +203,9 @@ class ExpertCache:
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
 
+    def _on_disk(self, keys: Sequence[int]) -> list[int]:
+        return [key for key in keys if self._host.shelf(key).slot_of[key] == NOWHERE]
+
     def _worth(self, row: SlotRow, key: int, spared: Sequence[int]) -> Worth:
         shelf = row.shelf(key)
         worth = shelf.worth(self._heat, spared)
@@ -201,14 +216,19 @@ class ExpertCache:
     def _read(self, keys: Sequence[int], spared: Sequence[int]) -> None:
         if not keys:
             return
-        shelf, worth = self._host.shelf(keys[0]), self._worth(self._host, keys[0], spared)
+        shelf = self._host.shelf(keys[0])
+        is_tight = len(spared) + len(self._unfinished) > shelf.open
+        for key in self._unfinished.keys() - spared:  # Wrong guesses
+            if is_tight or all(read.done() for read in self._unfinished[key]):
+                self._finish(key)
+        worth = self._worth(self._host, keys[0], [*spared, *self._unfinished])
         if self._link:
             discount_copies(worth, shelf, self._home.shelf(keys[0]), self._heat)
             self._link.copied().synchronize()  # A copy may still be reading the slot.
         for key in keys:
             reads = self._unfinished[key] = []
             shelf.admit(key, worth)
-            for job in self._stored[key].reads(self._reader, self._host.memory(key)):
+            for job in self._stored[key].reads(self._reader, self._host.memories([key])[0]):
                 reads.append(self._readers.submit(job))
             self.traffic[Tier.DISK] += self.size(key)
 
@@ -216,7 +236,7 @@ class ExpertCache:
         """Wait for an expert's reads, and send it on if it has a slot at home."""
         for read in self._unfinished[key]:
             read.result()
-        self._stored[key].align(self._host.memory(key))
+        self._stored[key].align(self._host.memories([key])[0])
         if self._link and not self.absent([key]):
             self._send([key])
         else:
@@ -227,8 +247,7 @@ class ExpertCache:
         assert self._link
         for first in range(0, len(keys), _MARKED_TOGETHER):
             these = keys[first : first + _MARKED_TOGETHER]
-            for key in these:
-                self._link.copy(self._home.memory(key), self._host.memory(key))
+            self._link.copy_all(self._home.memories(these), self._host.memories(these))
             self._copies.append((set(these), self._link.copied()))
             for key in these:
                 del self._unfinished[key]

@@ -1,7 +1,8 @@
 """The way from RAM to the GPU: a queue of copies that runs beside the queue of arithmetic."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -28,6 +29,8 @@ class Link(Protocol):
     def copy(self, target: Tensor, source: Tensor) -> None:
         """Queue a copy of bytes from RAM, or back to it."""
 
+    def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None: ...
+
     def copied(self) -> Event:
         """Mark the copies queued so far."""
 
@@ -43,7 +46,8 @@ class Link(Protocol):
 
 class CudaLink:
     def __init__(self, device: Gpu) -> None:
-        self._device, self._index = torch.device(device.name), device.index
+        self._device = torch.device(device.name)
+        self._arithmetic = torch.cuda.default_stream(self._device)  # See `Gpu.current`.
         # torch hands out streams from a small pool for each priority; graph capture uses the other.
         self._copies = torch.cuda.Stream(self._device, priority=-1)
         self._pinned: dict[int, Tensor] = {}
@@ -63,21 +67,30 @@ class CudaLink:
 
     def pin(self, host: Tensor) -> bool:
         address, size = ctypes.c_void_p(host.data_ptr()), ctypes.c_size_t(len(host))
-        if self._call(self._driver.cuMemHostRegister_v2, address, size, 0):
-            return False
+        with self._in_context():
+            if self._driver.cuMemHostRegister_v2(address, size, 0):
+                return False
         self._pinned[host.data_ptr()] = host
         return True
 
     def unpin(self, host: Tensor) -> None:
-        self._call(self._driver.cuMemHostUnregister, ctypes.c_void_p(host.data_ptr()))
+        with self._in_context():
+            self._driver.cuMemHostUnregister(ctypes.c_void_p(host.data_ptr()))
         del self._pinned[host.data_ptr()]
 
     def copy(self, target: Tensor, source: Tensor) -> None:
+        self.copy_all([target], [source])
+
+    def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """torch would take longer to queue a small expert than the link takes to move it."""
-        assert target.nbytes == source.nbytes
-        arguments = target.data_ptr(), source.data_ptr(), source.nbytes, self._copies.cuda_stream
-        if code := self._call(self._driver.cuMemcpyAsync, *arguments):
-            raise NoriaError(f"a copy to the GPU failed with CUDA error {code}. Start again.")
+        copy, stream = self._driver.cuMemcpyAsync, self._copies.cuda_stream
+        with self._in_context():
+            for target, source in zip(targets, sources, strict=True):
+                assert target.nbytes == source.nbytes
+                if code := copy(target.data_ptr(), source.data_ptr(), source.nbytes, stream):
+                    raise NoriaError(
+                        f"a copy to the GPU failed with CUDA error {code}. Start again."
+                    )
 
     def copied(self) -> Event:
         event = torch.cuda.Event(blocking=True)
@@ -85,24 +98,25 @@ class CudaLink:
         return event
 
     def computed(self) -> Event:
-        return torch.cuda.current_stream(self._index).record_event()  # type: ignore[no-any-return]
+        return self._arithmetic.record_event()  # type: ignore[no-any-return]
 
     def copy_after(self, event: Event) -> None:
         self._copies.wait_event(event)  # type: ignore[arg-type]
 
     def compute_after(self, event: Event) -> None:
-        torch.cuda.current_stream(self._index).wait_event(event)  # type: ignore[arg-type]
+        self._arithmetic.wait_event(event)  # type: ignore[arg-type]
 
     def close(self) -> None:
         self._copies.synchronize()
         for host in list(self._pinned.values()):
             self.unpin(host)
 
-    def _call(self, function: Callable[..., int], *arguments: object) -> int:
-        """In this GPU's context, whichever thread calls."""
+    @contextmanager
+    def _in_context(self) -> Iterator[None]:
+        """This GPU's context, whichever thread calls."""
         self._driver.cuCtxPushCurrent_v2(self._context)
         try:
-            return function(*arguments)
+            yield
         finally:
             self._driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from noria.base.progress import silent
 from noria.formats.tensor_types import TYPES
-from noria.kernels.interface import Addends, Attention, ExpertJob, ExpertKind, Limits, Matrix, Rows
+from noria.kernels.interface import Addends, Attention, ExpertKind, Limits, Matrix, Rows
 from noria.kernels.pages import CacheTypes, PageLayout
 from noria.kernels.triton.backend import TritonBackend
 from noria.kernels.triton.compiling import compile_all
@@ -56,8 +56,14 @@ def work(backend):
     kind = ExpertKind((TYPES["MXFP4"],) * 3, 2880, 2880, "clamped_swiglu", True, 1 / 8)
     one = np.zeros(1, np.int64)
     for rows in (1, 8, 1024):
-        backend.experts(x[:rows], one, [ExpertJob(0, 0, 0, 0, 0, 0, 1)], kind, x.view(-1))
-    backend.combine(x, Addends(one, one, one.astype(np.float32)))
+        backend.experts(
+            x[:rows],
+            one,
+            [(0, 0, 0, 0, 0, 0, 1)],
+            kind,
+            x.view(-1),
+            Addends(x, one, one, one.astype(np.float32)),
+        )
     backend.add(x[:4, :256], x[0, :256])
     for rows in (1, 32, 1024):
         backend.normed(x[:rows, :16384], x[0], 1e-5)

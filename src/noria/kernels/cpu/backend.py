@@ -177,11 +177,12 @@ class CpuBackend:
         jobs: Sequence[ExpertJob],
         kind: ExpertKind,
         wide: "Tensor",
+        addends: Addends | None = None,
     ) -> None:
         self._submit(self._expert_steps.steps(x, sources, jobs, kind, wide))
-
-    def combine(self, x: "Tensor", addends: Addends) -> None:
-        rows, addresses, weights = map(np.ascontiguousarray, addends)
+        if not addends:
+            return
+        x, (rows, addresses, weights) = addends.into, map(np.ascontiguousarray, addends[1:])
         step = self._kernel(elementwise.combine).step(
             len(rows),
             x=x.data_ptr(),

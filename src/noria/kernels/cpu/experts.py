@@ -39,8 +39,8 @@ class ExpertSteps:
         listed = sources.ctypes.data
         buffers = x.data_ptr(), x.stride(0), wide.data_ptr()
         return b"".join(
-            self._template(kind, job.count, *buffers)(*job[:5], listed + 8 * job.first)
-            for job in jobs
+            self._template(kind, count, *buffers)(*addresses, listed + 8 * first)
+            for *addresses, first, count in jobs
         )
 
     def _write(

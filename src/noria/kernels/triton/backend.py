@@ -155,13 +155,10 @@ class TritonBackend:
         jobs: Sequence[ExpertJob],
         kind: ExpertKind,
         wide: Tensor,
+        addends: Addends | None = None,
     ) -> None:
         assert self._grouped
-        self._grouped.multiply(x, sources, jobs, kind, wide)
-
-    def combine(self, x: Tensor, addends: Addends) -> None:
-        assert self._grouped
-        self._grouped.combine(x, addends)
+        self._grouped.run(x, sources, jobs, kind, wide, addends)
 
     def shared(self, count: int) -> Tensor:
         return torch.empty(count, pin_memory=self._operand.is_cuda)

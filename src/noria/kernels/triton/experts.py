@@ -4,7 +4,9 @@ For products, a board starts with a line for each tile of up to `TOKENS` rows of
 
     | gate | up | down | biases | results | where on the board its rows are listed | their count | |
 
-A tile with no rows is skipped. For `combine`, a line is `| row | address | weight as fp64 |`.
+A tile with no rows is skipped. Those lists follow, and then the lines for `combine`:
+
+    | row | address | weight as fp64 |
 """
 
 import triton

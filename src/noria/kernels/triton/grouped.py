@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+import struct
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,16 +26,28 @@ _RUN: int = operands.RUN.value
 _BLOCK = 1024
 
 
+class _Shape(NamedTuple):
+    """All that the launches for a board depend on."""
+
+    kind: ExpertKind
+    tokens: int
+    int8: bool
+    is_tall: bool
+    tiles: int
+    listed: int
+    """The room for `sources`, after the tiles."""
+    summed: int
+    """Lines for `combine`, after that."""
+
+
 class GroupedProducts:
     def __init__(
         self, limits: Limits, card: Card, launch: Launcher, operand: Tensor, extra: Tensor
     ) -> None:
         self._card, self._launch, self._operand, self._extra = card, launch, operand, extra
         self._most_tiles = max(limits.expert_rows // 8, limits.used_experts)
-        self._least_tiles = power_above(limits.used_experts)
-        size = max(
-            self._most_tiles * _LINE + limits.expert_rows, 3 * power_above(limits.expert_rows) + 1
-        )
+        self._used = limits.used_experts
+        size = self._most_tiles * _LINE + 4 * power_above(limits.expert_rows) + 2
         is_cuda = launch.device.type == "cuda"
         self._boards = torch.zeros(
             _BOARDS, round_up(size, 2), dtype=torch.int64, pin_memory=is_cuda
@@ -50,75 +64,70 @@ class GroupedProducts:
             torch.cuda.current_stream(self._launch.device).synchronize()
         self._posted = 0
 
-    def multiply(
+    def run(
         self,
         x: Tensor,
         sources: NDArray[np.int64],
         jobs: Sequence[ExpertJob],
         kind: ExpertKind,
         wide: Tensor,
+        addends: Addends | None,
     ) -> None:
         tokens = tiles.expert_tokens(x.shape[0], kind.share)
-        widest = round_up(max(kind.width, kind.hidden_width), _RUN)
-        rows = min(wide.shape[0] // (2 * kind.hidden_width), self._operand.shape[0] // widest)
-        most = min(rows // tokens, self._most_tiles)
-        lines = np.array(jobs) if tokens == 1 else _in_tiles(jobs, tokens, kind.width)
-        for start in range(0, len(lines), most):
-            these, board = lines[start : start + most], self._next_board()
-            count = min(max(power_above(len(these)), self._least_tiles), most)
-            table = board[: count * _LINE].reshape(count, _LINE)
-            table[: len(these), :7], table[len(these) :] = these, 0
-            table[:, experts.FIRST.value] += table.size
-            board[table.size : table.size + len(sources)] = sources
-            size = min(table.size + power_above(len(sources)), len(board))
-            key = (
-                kind,
-                tokens,
-                self._method(x.shape[0], kind),
-                x.data_ptr(),
-                wide.data_ptr(),
-                count,
+        parts: list[Sequence[ExpertJob] | NDArray[np.int64]] = [jobs]
+        most = self._used
+        if tokens > 1 and jobs:
+            widest = round_up(max(kind.width, kind.hidden_width), _RUN)
+            rows = min(len(wide) // (2 * kind.hidden_width), len(self._operand) // widest)
+            lines, most = _in_tiles(jobs, tokens, kind.width), min(rows // tokens, self._most_tiles)
+            parts = [lines[start : start + most] for start in range(0, len(lines), most)]
+        listed, method = max(power_above(len(sources)), 2), self._method(x.shape[0], kind)
+        for part in parts:
+            if self._posted == _BOARDS:
+                self.wait()
+            board, last = self._writable[self._posted], addends if part is parts[-1] else None
+            count = min(max(power_above(len(part)), self._used), most) if len(part) else 0
+            _write_tiles(board, part, count, sources)
+            summed = _write_addends(board[count * _LINE + listed :], last) if last else 0
+            shape = _Shape(kind, tokens, *method, count, listed, summed)
+            work = partial(self._launch_all, self._boards[self._posted], shape, x, wide, last)
+            self._posted += 1
+            if self._launch.is_rehearsing:
+                work()
+            else:
+                places = x.data_ptr(), wide.data_ptr(), last and last.into.data_ptr(), self._posted
+                self._replays.run((shape, places), work)
+
+    def _launch_all(
+        self, board: Tensor, shape: _Shape, x: Tensor, wide: Tensor, addends: Addends | None
+    ) -> None:
+        start = shape.tiles * _LINE + shape.listed
+        size = start + 3 * shape.summed + 1
+        self._launch(experts.upload, (math.ceil(size / _BLOCK),), board, self._board, size, _BLOCK)
+        if shape.tiles:
+            self._multiply(x, wide, *shape[:5])
+        if addends:
+            into, width = addends.into, addends.into.shape[1]
+            grid = (shape.summed, math.ceil(width / _BLOCK))
+            self._launch(
+                experts.combine, grid, self._board[start:], into, into.stride(0), width, _BLOCK
             )
-            self._post(key, size, partial(self._multiply, x, kind, wide, tokens, count))
-
-    def combine(self, x: Tensor, addends: Addends) -> None:
-        count, board = len(addends.rows), self._next_board()
-        lines = power_above(count)
-        board[3 * count : 3 * lines + 1 : 3] = -1
-        board[0 : 3 * count : 3], board[1 : 3 * count : 3] = addends.rows, addends.addresses
-        board[2 : 3 * count : 3].view(np.float64)[:] = addends.weights
-        grid, width = (lines, math.ceil(x.shape[1] / _BLOCK)), x.shape[1]
-        arguments = (self._board, x, x.stride(0), width, _BLOCK)
-        self._post(
-            x.data_ptr(), 3 * lines + 1, partial(self._launch, experts.combine, grid, *arguments)
-        )
-
-    def _next_board(self) -> NDArray[np.int64]:
-        if self._posted == _BOARDS:
-            self.wait()
-        return self._writable[self._posted]
-
-    def _post(self, key: Hashable, size: int, work: Callable[[], None]) -> None:
-        """Run `work` on the first `size` numbers of the board just written."""
-        board, grid = self._boards[self._posted], (math.ceil(size / _BLOCK),)
-
-        def upload_and_work() -> None:
-            self._launch(experts.upload, grid, board, self._board, size, _BLOCK)
-            work()
-
-        self._posted += 1
-        if self._launch.is_rehearsing:
-            upload_and_work()
-        else:
-            self._replays.run((key, size, self._posted), upload_and_work)
 
     def _method(self, rows: int, kind: ExpertKind) -> tuple[bool, bool]:
         """Whether experts take int8, and whether they have rows enough for the tallest tiles."""
         each = math.ceil(rows * kind.share)
         return rows > 1 and self._card.method(each).int8, each > 32
 
-    def _multiply(self, x: Tensor, kind: ExpertKind, wide: Tensor, tokens: int, count: int) -> None:
-        int8, is_tall = self._method(len(x), kind)
+    def _multiply(
+        self,
+        x: Tensor,
+        wide: Tensor,
+        kind: ExpertKind,
+        tokens: int,
+        int8: bool,
+        is_tall: bool,
+        count: int,
+    ) -> None:
         form = (operands.SHORTS if tokens == 1 else operands.OCTETS).value
         woven, hidden = (self._operand, self._extra, form, int8, _BLOCK), kind.hidden_width
 
@@ -154,6 +163,32 @@ class GroupedProducts:
             operands.gated, grid(hidden), wide, 2 * hidden, hidden, *woven, kind.activation
         )
         product([2], kind.width, hidden)
+
+
+def _write_tiles(
+    board: NDArray[np.int64],
+    lines: Sequence[ExpertJob] | NDArray[np.int64],
+    count: int,
+    sources: NDArray[np.int64],
+) -> None:
+    end = count * _LINE
+    if isinstance(lines, np.ndarray):
+        table = board[:end].reshape(count, _LINE)
+        table[: len(lines), :7], table[len(lines) :] = lines, 0
+        table[:, experts.FIRST.value] += end
+    else:  # For one row, numpy would take longer than the products.
+        flat = [n for *places, first, rows in lines for n in (*places, first + end, rows, 0)]
+        struct.pack_into(f"{len(flat)}q{8 * (end - len(flat))}x", board.data, 0, *flat)
+    board[end : end + len(sources)] = sources
+
+
+def _write_addends(board: NDArray[np.int64], addends: Addends) -> int:
+    count = len(addends.rows)
+    lines = power_above(count)
+    board[3 * count : 3 * lines + 1 : 3] = -1
+    board[0 : 3 * count : 3], board[1 : 3 * count : 3] = addends.rows, addends.addresses
+    board[2 : 3 * count : 3].view(np.float64)[:] = addends.weights
+    return lines
 
 
 def _in_tiles(jobs: Sequence[ExpertJob], tokens: int, width: int) -> NDArray[np.int64]:
