@@ -79,8 +79,8 @@ class Actor:
         self._doomed: str | None = None
         self._pulse: Ref | None = None
         self._effort: int | None = None
-        self._return: Patience | None = None
-        self._pulse_due, self._silence, self._stall = 0.0, Patience(), Patience()
+        self._pulse_due, self._is_admitting = 0.0, False
+        self._silence, self._stall, self._return = Patience(), Patience(), Patience()
         require_connection()
         # Ray titles the process with the name of the class.
         titled = type(f"noria-{role}-{number}", (Worker,), {})
@@ -113,6 +113,7 @@ class Actor:
             ) from error
 
     def admit(self, make: Callable[..., object], *arguments: Any) -> Ref:
+        self._is_admitting = True
         return self._submit("admit", make, *arguments)
 
     def call(self, method: str, *arguments: Any) -> Ref:
@@ -123,6 +124,7 @@ class Actor:
 
     def result(self, ref: Ref) -> Any:
         """Of `admit` or `call`, once it is ready."""
+        self._is_admitting = False
         result, beat = fetch(ref, self.name)
         self._take(beat)
         return result
@@ -132,9 +134,11 @@ class Actor:
         if self._pulse and is_ready(self._pulse):
             pulse, self._pulse = self._pulse, None
             self._take(fetch(pulse, self.name))
-        if self._pulse and self._silence.has_waited(SILENCE_S):
+        # Importing torch from a slow disk holds the interpreter, and the pulse with it.
+        limit_s = START_S if self._is_admitting else SILENCE_S
+        if self._pulse and self._silence.has_waited(limit_s):
             self.restart()
-            raise LostError(f"{self.name} gave no sign of life for {SILENCE_S:g} s")
+            raise LostError(f"{self.name} gave no sign of life for {limit_s:g} s")
         if self._effort is not None and self._stall.has_waited(STALL_S):
             self.restart()
             raise LostError(f"{self.name} made no progress for {STALL_S:g} s")
@@ -142,25 +146,24 @@ class Actor:
             self._pulse, self._silence = self._submit("pulse"), Patience()
             self._pulse_due = time.monotonic() + PULSE_S
 
+    def expect_return(self) -> None:
+        """After a loss. Then ask `has_returned` again and again, in place of `check`."""
+        self._pulse = self._effort = None
+        self._silence, self._return = Patience(), Patience()
+
     def has_returned(self) -> bool:
-        """After a loss, ask this again and again in place of `check`, until it says yes."""
-        if not self._return:
-            self._forget_pulse()
-            self._return = Patience()
         self._pulse = self._pulse or self._submit("pulse")
         if is_ready(self._pulse):
             pulse, self._pulse = self._pulse, None
             with suppress(LostError):
                 beat = fetch(pulse, self.name)
                 if beat.life != self._doomed:
-                    self._forget_pulse()
                     self.life = beat.life
                     self._take(beat)
                     return True
         if self._silence.has_waited(SILENCE_S):
             self.restart()
         if self._return.has_waited(START_S):
-            self._return = None
             raise NoriaError(
                 f"{self.name} was lost, and did not return within {START_S:g} s. Check that "
                 "machine, and `ray status`."
@@ -181,10 +184,6 @@ class Actor:
         require_connection()
         ref: Ref = getattr(self._handle, method).remote(*arguments)
         return ref
-
-    def _forget_pulse(self) -> None:
-        self._pulse = self._effort = self._return = None
-        self._silence = Patience()
 
     def _take(self, beat: Beat) -> None:
         if beat.life != (self.life or beat.life):

@@ -1,6 +1,6 @@
 """The actors of one model or job, and their connection."""
 
-import weakref
+import atexit
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from importlib import metadata
@@ -18,7 +18,7 @@ LEAST_LOCAL = 2
 
 
 class Crew:
-    """It ends at `close`, when nothing refers to it any more, or with the program."""
+    """It ends at `close`, or with the program."""
 
     def __init__(self, role: str, options: LoadOptions, count: int | None) -> None:
         assert options.cluster is not None
@@ -33,7 +33,9 @@ class Crew:
                 ending.callback(self.actors[-1].kill)
             for actor in self.actors:
                 _check_version(actor)
-            self._end = weakref.finalize(self, ending.pop_all().close)
+            self._ending = ending.pop_all()
+        # Not when it is collected: that may happen inside Ray, which cannot shut down from there.
+        atexit.register(self.close)
 
     def wait(self, ref: Ref) -> None:
         """For however long it takes, unless an actor is lost."""
@@ -65,7 +67,8 @@ class Crew:
             self.close()
 
     def close(self) -> None:
-        self._end()
+        atexit.unregister(self.close)
+        self._ending.close()
 
 
 @contextmanager

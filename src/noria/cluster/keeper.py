@@ -51,7 +51,7 @@ def _start(folder: str, gpus: int, store_bytes: int) -> Any:
         num_gpus=gpus,
         resources={"TPU": 0},  # A device in /dev/vfio passes for one, and leads to such a query.
         object_store_memory=store_bytes,
-        temp_dir=folder,
+        temp_dir=f"{folder}/ray",  # Ray opens it to everyone, so it lies inside a private one.
         session_name="session",  # Sockets lie in it, and their paths may have only 107 bytes.
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]

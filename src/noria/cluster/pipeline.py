@@ -47,6 +47,8 @@ class Pipeline:
 
     def _recover(self, loss: LostError) -> NoReturn:
         absent = self.stages
+        for stage in absent:
+            stage.actor.expect_return()
         while absent := [stage for stage in absent if not stage.actor.has_returned()]:
             time.sleep(PULSE_S / 5)
         empty = [stage for stage in self.stages if stage.is_empty]

@@ -76,6 +76,7 @@ class _Member:
     def _reload(self) -> Iterator[list[Outcome]]:
         lost = self.actor.life
         while self.actor.life == lost:
+            self.actor.expect_return()
             while not self.actor.has_returned():
                 yield []
             if self.actor.life == lost:  # Only the link broke, and it still has the old requests.
