@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import shapes
 import synthetic
-from support import running
+from support import running, tiny
 
 from noria import NoriaWarning
 from noria.base.options import LoadOptions
