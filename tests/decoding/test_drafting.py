@@ -70,7 +70,7 @@ def test_ngrams_stay_within_the_shape_and_the_text(tokens, nodes, levels):
 
 def settle(true_seconds, miss, level_seconds):
     """Choose, measure with noise and slow first runs, and choose again."""
-    rng, timings, seen = random.Random(0), Timings(has_floor=True), set()
+    rng, timings, seen = random.Random(0), Timings(), set()
     timings.record(1, true_seconds(1))
     timings.record(40, true_seconds(40))
     for _ in range(40):
@@ -83,12 +83,12 @@ def settle(true_seconds, miss, level_seconds):
 
 
 @pytest.mark.parametrize(
-    ("floor", "per_row", "level"),
-    [(0.4, 0.0004, 0.002), (0.8, 0.003, 0.004), (0.4, 0.02, 0.008), (0.003, 0.00005, 0.0005)],
+    ("fixed", "per_row", "level"),
+    [(0.015, 0.0003, 0.001), (0.05, 0.01, 0.005), (0.003, 0.00005, 0.0005)],
 )
-def test_trees_settle_near_the_best_size(floor, per_row, level):
+def test_a_resident_model_settles_near_the_best_size(fixed, per_row, level):
     def seconds(rows):
-        return max(floor, per_row * rows)
+        return fixed + per_row * rows
 
     shape, (_, best) = settle(seconds, 0.2, level), best_shape(seconds, lambda _: level, 0.2, 511)
     rate = expected_tokens(shape, 0.2) / (seconds(shape.nodes + 1) + shape.levels * level)
@@ -110,15 +110,3 @@ def test_the_record_finds_how_far_to_trust_the_draft(temperature):
         )
     assert record.doubt == pytest.approx(temperature, rel=0.2)
     assert not record.is_hopeless
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_noisy_disk_does_not_keep_trees_small(seed):
-    rng, timings, sizes = random.Random(seed), Timings(has_floor=True), []
-    for rows in (40, 32):
-        timings.record(rows, 0.33 * rng.lognormvariate(0, 0.08))
-    for _ in range(20):
-        shape, _ = best_shape(timings, lambda width: 0.0015, 0.2, min(4 * timings.largest, 512) - 1)
-        timings.record(shape.nodes + 1, 0.33 * rng.lognormvariate(0, 0.08))
-        sizes.append(shape.nodes)
-    assert sorted(sizes)[4] >= 255

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from noria.decoding.drafter import Drafter
+from noria.decoding.knee import Knee
 from noria.decoding.model_drafter import DraftModel, ModelDrafter
 from noria.decoding.ngrams import NgramDrafter, usual_reliability
 from noria.decoding.sampler import Sampler
@@ -57,9 +58,9 @@ class Speculator:
         self.draft = draft
         self._plan, self._fixed_nodes = plan, fixed_nodes
         self._reliability = usual_reliability()
-        self._has_free_rows = plan.has_free_rows
+        self._has_free_rows, self._usual_rates = plan.has_free_rows, typical_rates(plan.device)
         self._passes, self._levels = self._new_timings(), Timings()
-        self._has_decoded, self._rests_left = False, 0
+        self._decoded, self._rests_left = 0, 0
         is_coarse = plan.is_bound_by_launches
         self.ladder = [rows for rows in ROW_LADDER if not is_coarse or rows.bit_count() == 1]
         """The row counts that one request's passes take, unless the user has set one."""
@@ -104,28 +105,29 @@ class Speculator:
         self, all_drafters: Sequence[Drafters], rows: int, seconds: float, was_streamed: bool
     ) -> None:
         if was_streamed != self._has_free_rows:  # Weights gave way to the cache, or came back.
-            self._has_free_rows, self._has_decoded = was_streamed, False
+            self._has_free_rows, self._decoded = was_streamed, 0
             self._passes = self._new_timings()
-        self._has_decoded |= bool(all_drafters)
+        self._decoded += bool(all_drafters)
         self._passes.record(rows, seconds)
         for drafters in all_drafters:
             for drafter in filter(None, (drafters.ngrams, drafters.model)):
                 drafter.learn()
 
-    def _new_timings(self) -> Timings:
-        if not self._plan.layout.experts:
-            return Timings(has_floor=self._has_free_rows)
-        # Each row brings experts of its own, so trying a size just to time it would be dear.
-        return Timings(
-            prior=cache(partial(pass_seconds, self._plan, typical_rates(self._plan.device)))
-        )
+    def _new_timings(self) -> Timings | Knee:
+        expected = cache(partial(pass_seconds, self._plan, self._usual_rates))
+        if self._plan.layout.experts:
+            # Each row brings experts of its own, so trying a size just to time it would be dear.
+            return Timings(expected)
+        return Knee(expected) if self._has_free_rows else Timings()
 
     def _most_nodes(self, rows: int) -> int:
         if self._fixed_nodes:
             return self._fixed_nodes
-        if not self._has_decoded:  # Only a streamed pass is sure to have time to spare.
-            return min(self._plan.device.tree_rows // 8, 32) - 1 if self._has_free_rows else 0
-        return max(min(4 * self._passes.largest - rows, self._plan.capacity.tree_rows - 1), 0)
+        most = self._plan.capacity.tree_rows - 1
+        if isinstance(self._passes, Knee):  # Two small trees show how long the weights take.
+            first = min(self._plan.device.tree_rows // 8, 32)
+            return min(first * 4**self._decoded - 1, most) if self._decoded < 2 else most
+        return max(min(4 * self._passes.largest - rows, most), 0) if self._decoded else 0
 
     def _worthwhile(self, chances: Sequence[float], rows: int, tokens_per_s: float) -> int:
         """How many nodes, likeliest first, promise more tokens than their time is worth."""
@@ -151,13 +153,18 @@ class Speculator:
             model.frame(min(self.draft.window, TRIAL_TOKENS) if is_on_trial else self.draft.window)
         if self._fixed_nodes:
             return Shape(most_nodes, min(FIXED_LEVELS, most_nodes), draft_width(most_nodes)), 0.0
-        size = self.draft.model.plan.layout.bytes_per_pass / self._plan.layout.bytes_per_pass
+        small = self.draft.model.plan
+        size = small.layout.bytes_per_pass / self._plan.layout.bytes_per_pass
 
         def checking_seconds(rows_each: int) -> float:
             return self._passes(rows + count * (rows_each - 1))
 
         def level_seconds(width: int) -> float:
-            return count * (self._levels(width) if self._levels else size * self._passes(width))
+            if self._levels:
+                return count * self._levels(width)
+            if self._has_free_rows:  # The target's time is then no guide to the draft's.
+                return count * pass_seconds(small, self._usual_rates, width)
+            return count * size * self._passes(width)
 
         miss = self.draft.record.miss
         shape, rate = best_shape(checking_seconds, level_seconds, miss, most_nodes, most_levels)

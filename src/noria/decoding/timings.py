@@ -7,18 +7,12 @@ from statistics import median
 
 _TRUSTED_AFTER = 3
 """The first runs of a size may include compiling or capturing it."""
-_MOST_NOISE = 1.4
 
 
 class Timings:
-    def __init__(
-        self, *, has_floor: bool = False, prior: Callable[[int], float] | None = None
-    ) -> None:
-        """With a floor, as in a streamed pass, time is flat up to some size and then grows.
-
-        A `prior` gives the proportions that are expected between sizes not yet measured.
-        """
-        self._has_floor, self._prior = has_floor, prior
+    def __init__(self, prior: Callable[[int], float] | None = None) -> None:
+        """A `prior` gives the proportions that are expected between sizes not yet measured."""
+        self._prior = prior
         self._samples: dict[int, deque[float]] = {}
         self._best: dict[int, float] = {}
         self._sizes: list[int] = []
@@ -52,15 +46,6 @@ class Timings:
             self._seconds[index] = min(self._seconds[index], repeated)
         for index in reversed(range(len(self._sizes) - 1)):
             self._seconds[index] = min(self._seconds[index : index + 2])
-        if self._has_floor:
-            level = self._seconds[0] * self._noise()
-            self._seconds = [self._seconds[0] if each <= level else each for each in self._seconds]
-
-    def _noise(self) -> float:
-        """Times within this factor of each other may be the same. A disk's vary widely."""
-        repeated = [sorted(each) for each in self._samples.values() if len(each) >= _TRUSTED_AFTER]
-        spreads = [each[-2] / each[0] for each in repeated]
-        return min(1.02 * max(spreads) ** 1.5, _MOST_NOISE) if spreads else _MOST_NOISE
 
     def __call__(self, size: int) -> float:
         """Where nothing was measured the estimate is hopeful, so that it gets measured."""
@@ -70,8 +55,6 @@ class Timings:
             return self._seconds[near] * self._prior(size) / self._prior(self._sizes[near])
         if index == 0:
             return self._seconds[0] * max(size / self._sizes[0], 0.7)
-        if index < len(self._sizes) and self._has_floor:
-            return max(self._seconds[index - 1], self._seconds[index] * size / self._sizes[index])
         if index < len(self._sizes):
             return self._on_line(index - 1, index, size)
         return self._on_line(0, index - 1, size) if index > 1 else self._seconds[0]
