@@ -71,7 +71,7 @@ class Parts:
             "pytest",
             "-q",
             "-m",
-            "not hub",
+            "not hub and not large",
             "-k",
             "triton or cuda or gpu",
         ]

@@ -58,8 +58,8 @@ def test_run_is_the_python_call(cli, result):
 
 def test_a_default_context_grows_to_fit_the_prompt(result, quantised):
     flags = (quantised, "--ram", "16M", *CPU)
-    assert result("plan", *flags)["context"] < 1500
-    assert len(result("run", *flags, "-p", "a" * 1500, "-n", 2, "--raw")["prompt_ids"]) == 1501
+    assert result("plan", *flags)["context"] < 2200
+    assert len(result("run", *flags, "-p", "a" * 2200, "-n", 2, "--raw")["prompt_ids"]) == 2201
 
 
 def test_tokenize_reads_files_as_people_save_them(result, tmp_path):

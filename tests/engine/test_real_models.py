@@ -1,15 +1,12 @@
 """SmolLM2, against transformers and llama.cpp."""
 
-import json
-import re
 import subprocess
 import sys
-from pydoc_data.topics import topics
 
 import pytest
 import torch
 import transformers
-from support import cache, hub, llama_cpp, running
+from support import hub, llama_cpp, running
 from support.reference import worst_error
 
 import noria
@@ -33,12 +30,7 @@ def reference():
 
 @pytest.fixture(scope="module")
 def q4_k_m():
-    source, program = llama_cpp.convert(hub.smollm2(), "f16"), llama_cpp.program("llama-quantize")
-
-    def fill(folder):
-        subprocess.run([program, source, folder / "smol.gguf", "Q4_K_M"], check=True)
-
-    return cache.cached_folder("smollm2-q4_k_m", fill) / "smol.gguf"
+    return llama_cpp.quantised(hub.smollm2(), "Q4_K_M")
 
 
 @pytest.mark.parametrize("form", ["hub name", "gguf"])
@@ -66,16 +58,8 @@ def test_every_drafter_gives_the_plain_tokens_on_q4_k_m(q4_k_m):
 
 
 def test_perplexity_agrees_with_llama_cpp(q4_k_m, tmp_path):
-    text = tmp_path / "text.txt"
-    text.write_text(topics["compound"][:8000].strip())
-    common = ["-m", q4_k_m, "-f", text, "-c", "256", "--chunks", "5"]
-    theirs = subprocess.run(
-        [llama_cpp.program("llama-perplexity"), *common, "-b", "256", "-t", "1"],
-        capture_output=True, text=True, check=True,
-    )  # fmt: skip
-    ours = subprocess.check_output([sys.executable, "-m", "noria", "perplexity", *common, "--json"])
-    expected = float(re.search(r"Final estimate: PPL = (\S+)", theirs.stderr)[1])
-    assert json.loads(ours)["perplexity"] == pytest.approx(expected, rel=0.01)
+    ours, theirs = llama_cpp.perplexities(q4_k_m, tmp_path, context=256, chunks=5)
+    assert ours == pytest.approx(theirs, rel=0.01)
 
 
 def test_memory_stays_within_the_budget():

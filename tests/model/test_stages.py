@@ -81,7 +81,7 @@ def test_a_lost_stage_costs_no_token_unless_it_is_lost_over_and_over(monkeypatch
         ({"device": "cpu,cpu,cpu"}, "too few for 3 stages"),
         ({"device": "cpu,"}, "not a device"),
         ({"stages": 2}, "goes with --cluster"),
-        ({"device": "cpu,cpu", "ram": "1M"}, "for stage 1 of 2"),
+        ({"device": "cpu,cpu", "ram": "1M"}, r"in 2 stages.* is --ram \d+M"),
         ({"device": "cpu,cpu", "requant": "Q4_0"}, "one device only"),
     ],
 )

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -5,11 +6,11 @@ import shapes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from noria.base.units import GIB
-from noria.kernels.devices import Gpu
+from noria.base.units import GIB, MIB, parse_size
+from noria.kernels.devices import Cpu, Gpu
 from noria.planning.forecasts import pass_seconds
 from noria.planning.placement import Tier
-from noria.planning.plan import Budget, Demand, make_plan
+from noria.planning.plan import Budget, BudgetError, Demand, make_plan
 from noria.planning.rates import CARDS
 from noria.planning.sites import BETWEEN_CARDS, OVER_ETHERNET, Hop, Site
 from noria.planning.stages import deal, make_split_plan
@@ -75,3 +76,32 @@ def test_dear_hops_make_larger_blocks():
         for hop in (BETWEEN_CARDS, OVER_ETHERNET, Hop(2.0, 1e9))
     ]
     assert counts[0] > counts[1] > counts[2] == 2
+
+
+@pytest.mark.parametrize("has_lead", [False, True])
+@pytest.mark.parametrize(
+    ("vram", "ram", "short"),
+    [
+        (None, MIB, {"ram"}),
+        (MIB, 9 * GIB, {"vram"}),
+        (2 * GIB, 1, {"ram"}),
+        (1, 1, {"vram", "ram"}),
+    ],
+)
+def test_budgets_too_small_name_what_works(has_lead, vram, ram, short):
+    def plan(**budget):
+        site = Site(
+            Gpu(8) if vram else Cpu(8), Budget(**{"vram": vram, "ram": ram} | budget), RATES
+        )
+        lead = site if has_lead else None
+        return make_split_plan(SMALL, [site, site], BETWEEN_CARDS, lead, Demand(512))
+
+    with pytest.raises(BudgetError) as refusal:
+        plan()
+    named = re.findall(r"--(\w+) (\d[\d.]*[MG])", str(refusal.value))
+    least = {name: parse_size(size) for name, size in named}
+    assert set(least) == short
+    assert len(plan(**least).sites) == 2 + has_lead
+    for name in short:
+        with pytest.raises(BudgetError):
+            plan(**least | {name: int(0.9 * least[name])})

@@ -19,3 +19,11 @@ def smollm2(size: str = "135M") -> Path:
         cached = try_to_load_from_cache(repo, name)
         path = cached if isinstance(cached, str) else hf_hub_download(repo, name)
     return Path(path).parent
+
+
+def granite() -> Path:
+    """Granite 3.1 1B-A400M Instruct, which has experts."""
+    from huggingface_hub import snapshot_download
+
+    repo, files = "ibm-granite/granite-3.1-1b-a400m-instruct", ["*.json", "*.safetensors", "*.txt"]
+    return Path(snapshot_download(repo, allow_patterns=files))

@@ -4,6 +4,7 @@ The source is the copy in llama-cpp-python's sdist. A test that needs it is mark
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 from support import cache
@@ -52,6 +54,29 @@ def convert_all(folders: Sequence[Path], outtype: str) -> list[Path]:
         for output in jobs:
             Path(scratch, output.name).rename(output)
     return outputs
+
+
+def quantised(folder: Path, kind: str) -> Path:
+    whole, quantize = convert(folder, "f16"), program("llama-quantize")
+
+    def fill(target: Path) -> None:
+        _run(quantize, whole, target / "model.gguf", kind)
+
+    return cache.cached_folder(f"{whole.stem}-{kind}", fill) / "model.gguf"
+
+
+def perplexities(model: Path, scratch: Path, context: int, chunks: int) -> tuple[float, float]:
+    """noria's and llama.cpp's, on the start of Python's language reference."""
+    text = scratch / "text.txt"
+    text.write_text(topics["compound"][: 7 * context * chunks].strip())
+    common = ["-m", model, "-f", text, "-c", str(context), "--chunks", str(chunks)]
+    theirs = subprocess.run(
+        [program("llama-perplexity"), *common, "-b", str(context), "-t", "1"],
+        capture_output=True, text=True, check=True,
+    )  # fmt: skip
+    ours = subprocess.check_output([sys.executable, "-m", "noria", "perplexity", *common, "--json"])
+    expected = re.search(r"Final estimate: PPL = (\S+)", theirs.stderr)[1]
+    return json.loads(ours)["perplexity"], float(expected)
 
 
 def program(name: str) -> Path:

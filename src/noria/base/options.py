@@ -66,7 +66,7 @@ class LoadOptions(Options):
         within=(0, math.inf),
     )  # fmt: skip
     ctx_size: int | None = option(
-        None, int, "Tokens in prompt and answer together. Default: up to 8192.", "-c",
+        None, int, "Tokens in prompt and answer together. Default: up to 32768.", "-c",
         within=(2, math.inf),
     )  # fmt: skip
     cache_type_k: str = option(

@@ -112,11 +112,10 @@ class Talk:
                 text += piece
                 show(piece)
         self._messages = [*messages, {"role": "assistant", "content": text}]
-        stats, used = answer.stats, len(answer.sampler.tokens)
+        stats, used = answer.stats_so_far(), len(answer.sampler.tokens)
         self.status = f"context {used:,} of {self._context:,}, {stats.cached_tokens:,} cached"
         if stats.passes:
-            decoded = used - len(prompt) - 1
-            speed, per_pass = decoded / (stats.pass_s + stats.draft_s), decoded / stats.passes
+            speed, per_pass = stats.tokens_per_s, stats.tokens_per_pass
             self.status = f"{speed:.1f} tokens/s, {per_pass:.1f} a pass; {self.status}"
 
 

@@ -64,18 +64,21 @@ class Answer:
         self._text.append(text)
         return text
 
-    def completion(self) -> Completion:
-        assert self.finish_reason
+    def stats_so_far(self) -> Stats:
         stats, decoded = self.stats, len(self.sampler.tokens) - len(self.prompt) - 1
         stats.decode_s = stats.draft_s + stats.pass_s
         if stats.passes:
             stats.tokens_per_pass = decoded / stats.passes
             stats.tokens_per_s = decoded / stats.decode_s
+        return stats
+
+    def completion(self) -> Completion:
+        assert self.finish_reason
         return Completion(
             text="".join(self._text),
             prompt_ids=self.prompt,
             token_ids=self._tokens,
             finish_reason=self.finish_reason,
             seed=self.sampler.seed,
-            stats=stats,
+            stats=self.stats_so_far(),
         )

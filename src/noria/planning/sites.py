@@ -55,10 +55,9 @@ def divided(
     for site in sites:
         vram, ram = site.budget.vram, site.budget.ram
         if lead and taken and site.host == lead.host:
-            ram -= taken.ram
-            vram = (
-                vram - (taken.vram or 0) if vram and site.device.name == lead.device.name else vram
-            )
+            ram = max(ram - taken.ram, 0)
+            if vram and site.device.name == lead.device.name:
+                vram = max(vram - (taken.vram or 0), 0)
         budget = Budget(
             vram and vram // on_card[site.host, site.device.name], ram // on_host[site.host]
         )

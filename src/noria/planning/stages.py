@@ -5,11 +5,14 @@ next block while the others compute, so all links and disks run at once.
 """
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 from noria.base.errors import NoriaError
+from noria.base.units import MIB, as_budget, parse_size
 from noria.formats.checkpoint import Checkpoint
 from noria.formats.layers import renumbered, with_layers
 from noria.planning.capacity import cache_bytes
@@ -31,6 +34,7 @@ from noria.planning.sites import Hop, Site, divided
 
 USUAL_ROWS = 128
 """Hops are weighed for a tree of this size, where there are trees."""
+_AMPLE = 1 << 42
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,9 +123,55 @@ def make_split_plan(
     draft: Checkpoint | None = None,
 ) -> SplitPlan:
     """The first site has the model's ends and the draft, unless a `lead` takes only those."""
-    config, depth = checkpoint.config, len(checkpoint.config.layers)
-    if len(sites) > depth:
+    if len(sites) > (depth := len(checkpoint.config.layers)):
         raise NoriaError(f"{checkpoint.name} has {depth} layers, too few for {len(sites)} stages.")
+    with suppress(BudgetError):
+        return _best_plan(checkpoint, sites, hop, lead, demand, draft)
+
+    def fits(**sizes: int) -> bool:
+        """With these options of the command line, which hold for every card and machine."""
+
+        def given(site: Site) -> Site:
+            own = {
+                name: size for name, size in sizes.items() if getattr(site.budget, name) is not None
+            }
+            return replace(site, budget=replace(site.budget, **own))
+
+        plain, everywhere = replace(demand, rounds=1), list(map(given, sites))
+        with suppress(BudgetError):
+            return bool(_best_plan(checkpoint, everywhere, hop, lead and given(lead), plain, draft))
+        return False
+
+    options = " ".join(f"--{name} {as_budget(size)}" for name, size in _least(fits).items())
+    raise BudgetError(
+        f"there is too little memory for {checkpoint.name}"
+        f"{f' and {draft.name}' if draft else ''} in {len(sites)} stages, each of which has its "
+        f"own buffers. About the least that works is {options}."
+    )
+
+
+def _least(fits: Callable[..., bool]) -> dict[str, int]:
+    """The budgets that must be raised, and how far, as sizes that `as_budget` keeps."""
+    short = [
+        name for name, other in (("vram", "ram"), ("ram", "vram")) if not fits(**{other: _AMPLE})
+    ]
+    sizes = [parse_size(as_budget(round(MIB * 1.03**step))) for step in range(500)]
+    least = dict.fromkeys(short or ["vram"], _AMPLE)
+    for name in least:
+        first = bisect_left(sizes, True, key=lambda size: fits(**least | {name: size}))
+        least[name] = sizes[min(first, len(sizes) - 1)]
+    return least
+
+
+def _best_plan(
+    checkpoint: Checkpoint,
+    sites: Sequence[Site],
+    hop: Hop,
+    lead: Site | None,
+    demand: Demand,
+    draft: Checkpoint | None,
+) -> SplitPlan:
+    config = checkpoint.config
     # A first look at what the ends and a workspace take.
     ends = plan_ends(checkpoint, (lead or sites[0]).device, demand, draft)
     taken = Budget(ends.home_bytes, ends.ram_bytes) if lead else None
@@ -136,16 +186,15 @@ def make_split_plan(
     choices = (
         [demand.rounds] if demand.rounds else sorted({-(-most // n) for n in range(1, most + 1)})
     )
-    rows, plans, failures = min(demand.tree_rows, USUAL_ROWS) or 1, [], []
+    rows, plans = min(demand.tree_rows, USUAL_ROWS) or 1, []
     for rounds in choices:
         try:
             plans.append(_plan_stages(checkpoint, sites, hop, lead, demand, draft, counts, rounds))
-        except BudgetError as error:
-            failures.append(error)
+        except BudgetError:
+            if rounds == choices[-1] and not plans:
+                raise
         if plans and plans[0].is_resident:
             break
-    if not plans:
-        raise failures[0]
     best = min(plan.seconds(rows) for plan in plans)
     return next(plan for plan in plans if plan.seconds(rows) <= 1.005 * best)
 
@@ -175,13 +224,7 @@ def _plan_stages(
             ring_groups=2 * math.ceil(len(layers) / rounds) if rounds > 1 else 1,
         )
         part = with_layers(checkpoint, layers, ends=has_ends)
-        try:
-            return make_plan(part, site.device, site.budget, demand, draft if has_ends else None)
-        except BudgetError as error:
-            place = f"stage {number + 1} of {len(sites)}, on {site.device.name} of {site.host}"
-            raise BudgetError(
-                f"for {place}, {error} Stages that share memory need it each."
-            ) from error
+        return make_plan(part, site.device, site.budget, demand, draft if has_ends else None)
 
     parts = [plan_stage(number, demand) for number in range(len(sites))]
     if len(contexts := {part.capacity.context for part in parts}) > 1:
@@ -197,10 +240,7 @@ def _plan_stages(
     if lead:
         parts.insert(0, plan_ends(checkpoint, lead.device, demand, draft, capacity))
         if parts[0].home_bytes > lead.budget.room:
-            raise BudgetError(
-                f"{lead.device.name} of {lead.host} has too little memory for the output matrix"
-                f"{' and the draft' if draft else ''}. Raise --vram or --ram."
-            )
+            raise BudgetError("the model's ends do not fit.")
         blocks = tuple(Block(stage + 1, layers) for stage, layers in blocks)
     own = {each.name: getattr(parts[0], each.name) for each in fields(Plan)}
     own |= {"checkpoint": checkpoint, "layout": Layout.of(checkpoint), "capacity": capacity}

@@ -54,6 +54,8 @@ class _EngineCollector(Collector):
             ("cached_tokens", "Prompt tokens taken from the prefix cache.", now.cached_tokens),
             ("generated_tokens", "Tokens in answers.", now.generated_tokens),
             ("decoding_steps", "Passes, counted for each answer in them.", now.decoding_steps),
+            ("expert_uses", "Experts that passes used.", now.expert_uses),
+            ("expert_hits", "Those that did not have to be fetched.", now.expert_hits),
             ("busy_seconds", "Time spent drafting and in passes.", now.busy_s),
         ):
             yield CounterMetricFamily(f"noria_{name}", meaning, total)

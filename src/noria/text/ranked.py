@@ -9,6 +9,9 @@ import tokenizers
 from noria.formats.reading import damaged
 from noria.text.lexicon import CONTROL_KINDS, Kind, Lexicon, Merges
 
+_CACHED_WORDS = 256
+"""To SentencePiece a short prompt is one word, so a server would slowly fill a larger cache."""
+
 
 class RankedEncoder:
     """Encodes plain text. It is not given the control tokens, so it cannot produce one."""
@@ -23,6 +26,7 @@ class RankedEncoder:
                 lexicon.tokens_of(Kind.ADDED, Kind.UNUSED)
                 | lexicon.tokens_of(Kind.NORMAL, Kind.BYTE),
                 pairs,
+                cache_capacity=_CACHED_WORDS,
                 byte_fallback=not lexicon.byte_level,
                 ignore_merges=merges.whole_words,
             )

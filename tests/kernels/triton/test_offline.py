@@ -10,7 +10,7 @@ import triton
 from conftest import HAS_GPU
 
 from noria.formats.tensor_types import TYPES
-from noria.kernels.triton import attention, elementwise, operands, products
+from noria.kernels.triton import attention, elementwise, experts, operands, products
 
 
 def compiling(*arguments):
@@ -26,12 +26,12 @@ def test_every_kernel_compiles_for_an_rtx_3090():
     counts = Counter(kernel["name"] for kernel in kernels)
     assert set(counts) == {
         name
-        for module in (attention, elementwise, operands, products)
+        for module in (attention, elementwise, experts, operands, products)
         for name, value in vars(module).items()
         if isinstance(value, triton.KernelInterface)
         and value.fn.__module__ == module.__name__
         and not name.startswith("_")
-    }
+    } - {"emit", "one_row_tile", "many_rows_tile"}  # Other kernels call these.
     assert all(counts[name] >= len(TYPES) for name in ("lookup", "one_row", "many_rows", "expand"))
     assert max(kernel["shared"] for kernel in kernels) <= 101_376
     # The `mma` instructions are right only if a warp's lanes lie along the last axis.
