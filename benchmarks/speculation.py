@@ -1,7 +1,7 @@
 """Speculation on real models: tokens a pass, exactness, and wall-clock speed.
 
     python benchmarks/speculation.py passes TARGET DRAFT [--device cuda]
-    python benchmarks/speculation.py clock TARGET DRAFT.gguf [--ram 700M]
+    python benchmarks/speculation.py clock TARGET [DRAFT.gguf] [--ram 700M]
 
 The prompts in prompts.jsonl were written by a language model.
 """
@@ -141,7 +141,7 @@ def scrambled(draft: Path, folder: Path) -> Path:
 
 def clock(args: argparse.Namespace, folder: Path) -> None:
     """Each answer starts from a fresh load, and drafters take turns in case the machine drifts."""
-    drafts = ["none", "auto", scrambled(args.draft, folder)]
+    drafts = ["none", "auto", *([scrambled(args.draft, folder)] if args.draft else [])]
     seconds, tokens = dict.fromkeys(drafts, 0.0), {draft: [] for draft in drafts}
     compiling = {"prompt": PROMPTS[0]["prompt"], "kind": "untimed"}
     for prompt, draft in itertools.product([compiling, *PROMPTS[:-1][: args.prompts]], drafts):
@@ -162,7 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["passes", "clock"])
     parser.add_argument("target")
-    parser.add_argument("draft", type=Path)
+    parser.add_argument("draft", type=Path, nargs="?")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--nodes", type=int, nargs="+", default=[16, 64, 256], help="for passes")
     parser.add_argument("--ram", help="for clock")
@@ -170,6 +170,8 @@ def main() -> None:
     parser.add_argument("--raw", action="store_true", help="for clock: with no chat template")
     args = parser.parse_args()
     if args.part == "passes":
+        if not args.draft:
+            parser.error("passes needs a draft")
         passes(args)
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,21 @@ from noria.engine.sources import Source
 from noria.planning.layout import Layout
 
 pytestmark = [pytest.mark.hub, pytest.mark.large]
-PROMPTS = ("Name three uses of a water wheel.", "Write a Python function that reverses a string.")
+SYSTEM = "Answer briefly."
+"""The template's own would give today's date."""
+PROMPTS = (
+    "Name three uses of a water wheel.",
+    "Write a Python function that reverses a string.",
+    "Why does bread rise?",
+    "Translate into German: the river is high today.",
+)
+
+
+class HalfCache(transformers.DynamicCache):
+    """As noria's. Even this much rounding can change which of two tied experts is chosen."""
+
+    def update(self, keys, values, *arguments, **options):
+        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
 
 
 @pytest.fixture(scope="module")
@@ -19,20 +33,21 @@ def q4_k_m():
 
 
 def test_greedy_tokens_agree_with_transformers():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(hub.granite())
-    reference = transformers.AutoModelForCausalLM.from_pretrained(
-        hub.granite(), dtype=torch.float32
-    )
+    folder, stories = hub.granite(), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for prompt in PROMPTS:
-        messages = [{"role": "user", "content": prompt}]
+        messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt"
         )
-        (story,) = reference.generate(**inputs, max_new_tokens=48, do_sample=False).tolist()
-        for path in (hub.granite(), llama_cpp.convert(hub.granite(), "f16")):
-            with noria.load(path, device="cpu", ctx_size=256) as model:
-                answer = model.generate(prompt, temp=0, max_tokens=48)
-            assert answer.prompt_ids + answer.token_ids == story
+        options = {"max_new_tokens": 48, "do_sample": False}
+        (story,) = reference.generate(**inputs, **options, past_key_values=HalfCache()).tolist()
+        stories.append(story[:-1] if story[-1] == tokenizer.eos_token_id else story)
+    for path in (folder, llama_cpp.convert(folder, "f16")):
+        with noria.load(path, device="cpu", ctx_size=256) as model:
+            answers = [model.generate(p, system=SYSTEM, temp=0, max_tokens=48) for p in PROMPTS]
+        assert [each.prompt_ids + each.token_ids for each in answers] == stories
 
 
 def test_perplexity_agrees_with_llama_cpp(q4_k_m, tmp_path):
@@ -44,7 +59,7 @@ def test_perplexity_agrees_with_llama_cpp(q4_k_m, tmp_path):
 def test_a_third_of_its_size_gives_the_same_tokens_from_the_chosen_experts(q4_k_m):
     def answer(**options):
         with noria.load(q4_k_m, device="cpu", draft="none", **options) as model:
-            return model.generate(PROMPTS[0], seed=1, max_tokens=48)
+            return model.generate(PROMPTS[0], system=SYSTEM, seed=1, max_tokens=48)
 
     small = answer(ram=q4_k_m.stat().st_size // 3)
     assert small.token_ids == answer().token_ids

@@ -71,7 +71,7 @@ def perplexities(model: Path, scratch: Path, context: int, chunks: int) -> tuple
     text.write_text(topics["compound"][: 7 * context * chunks].strip())
     common = ["-m", model, "-f", text, "-c", str(context), "--chunks", str(chunks)]
     theirs = subprocess.run(
-        [program("llama-perplexity"), *common, "-b", str(context), "-t", "1"],
+        [program("llama-perplexity"), *common, "-b", str(context)],
         capture_output=True, text=True, check=True,
     )  # fmt: skip
     ours = subprocess.check_output([sys.executable, "-m", "noria", "perplexity", *common, "--json"])
