@@ -1,4 +1,4 @@
-"""Project the 70B's speed, with the 1B as draft, on cards that were not measured.
+"""Project speeds that were not measured: the 70B on other cards, and the 405B on several PCs.
 
     python benchmarks/projection.py GREEDY SAMPLED
 
@@ -6,14 +6,18 @@ The arguments are the tokens a pass that `speculation.py passes` found for a tre
 """
 
 import argparse
+from dataclasses import replace
 
 import shapes
 
 from noria.base.units import GIB
 from noria.kernels.devices import Gpu
 from noria.planning.forecasts import forecast
-from noria.planning.plan import Budget, Demand, make_plan
+from noria.planning.placement import Tier
+from noria.planning.plan import Budget, Demand, Plan, make_plan
 from noria.planning.rates import CARDS
+from noria.planning.sites import OVER_ETHERNET, Site
+from noria.planning.stages import make_split_plan
 from noria.planning.trees import Shape, expected_tokens
 
 
@@ -23,19 +27,34 @@ def miss_for(tokens_per_pass: float) -> float:
     return min(misses, key=lambda m: abs(expected_tokens(Shape(256, 24), m) - tokens_per_pass))
 
 
+def plan(model: str, draft: str | None, site: Site, pcs: int) -> Plan:
+    target, small = shapes.checkpoint(model), draft and shapes.checkpoint(draft)
+    demand = Demand(4096, tree_rows=Gpu.tree_rows if draft else 0)
+    if pcs == 1:
+        return make_plan(target, site.device, site.budget, demand, small)
+    sites = [replace(site, host=str(number)) for number in range(pcs)]
+    return make_split_plan(target, sites, OVER_ETHERNET, sites[0], demand, small)
+
+
+def print_row(label: str, model: str, site: Site, pcs: int, misses: list[float]) -> None:
+    plain, drafted = (plan(model, draft, site, pcs) for draft in (None, "llama-1b"))
+    outlooks = [forecast(plain, site.rates), *(forecast(drafted, site.rates, m) for m in misses)]
+    streamed = [f"{plain.streamed_bytes(tier) / 1e9:.0f}" for tier in (Tier.RAM, Tier.DISK)]
+    speeds = [f"{each.tokens_per_s:.3g}" for each in outlooks]
+    print("|", " | ".join([label, *streamed, *speeds, str(outlooks[1].shape.nodes)]), "|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokens_per_pass", type=float, nargs=2)
     misses = list(map(miss_for, parser.parse_args().tokens_per_pass))
-    target, draft = shapes.checkpoint("llama-70b"), shapes.checkpoint("llama-1b")
-    print("| card | link | no draft | greedy | temperature 0.7 | tree |\n" + "|---" * 6 + "|")
+    print("| | GB from RAM | from disk | no draft | greedy | temperature 0.7 | tree |")
     for name in ("rtx3090", "rtx4090", "rtx5090"):
-        budget, rates = Budget(CARDS[name].vram, 28 * GIB), CARDS[name].rates
-        plain = forecast(make_plan(target, Gpu(8), budget, Demand(4096)), rates)
-        plan = make_plan(target, Gpu(8), budget, Demand(4096, tree_rows=Gpu.tree_rows), draft)
-        greedy, sampled = (forecast(plan, rates, miss) for miss in misses)
-        speeds = " | ".join(f"{each.tokens_per_s:.1f}" for each in (plain, greedy, sampled))
-        print(f"| {name} | {rates.link / 1e9:.0f} GB/s | {speeds} | {greedy.shape.nodes} |")
+        site = Site(Gpu(8), Budget(CARDS[name].vram, 28 * GIB), CARDS[name].rates)
+        print_row(f"70B, {name}", "llama-70b", site, 1, misses)
+    site = Site(Gpu(8), Budget(CARDS["rtx3090"].vram, 60 * GIB), CARDS["rtx3090"].rates)
+    for pcs in (1, 2, 4):
+        print_row(f"405B, {pcs} PCs of 64 GB", "llama-405b", site, pcs, misses)
 
 
 if __name__ == "__main__":

@@ -110,3 +110,16 @@ def test_the_record_finds_how_far_to_trust_the_draft(temperature):
         )
     assert record.doubt == pytest.approx(temperature, rel=0.2)
     assert not record.is_hopeless
+
+
+@pytest.mark.parametrize(
+    ("starts_slowly", "believed"), [(True, [11, 11, 24]), (False, [15.4, 21.56, 24])]
+)
+def test_bad_news_about_a_size_is_believed_as_it_repeats(starts_slowly, believed):
+    timings, estimates = Timings(lambda rows: 3 + rows, starts_slowly=starts_slowly), []
+    timings.record(64, 67)
+    timings.record(1, 4)
+    for _ in range(3):
+        timings.record(8, 24)
+        estimates.append(timings(8))
+    assert estimates == pytest.approx(believed)

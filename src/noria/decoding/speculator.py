@@ -115,10 +115,12 @@ class Speculator:
 
     def _new_timings(self) -> Timings | Knee:
         expected = cache(partial(pass_seconds, self._plan, self._usual_rates))
-        if self._plan.layout.experts:
-            # Each row brings experts of its own, so trying a size just to time it would be dear.
-            return Timings(expected)
-        return Knee(expected) if self._has_free_rows else Timings()
+        if self._has_free_rows:
+            return Knee(expected)
+        if not self._plan.layout.experts:
+            return Timings()
+        # Each row brings experts of its own, so trying a size just to time it would be dear.
+        return Timings(expected, starts_slowly=not self._plan.device.is_synchronous)
 
     def _most_nodes(self, rows: int) -> int:
         if self._fixed_nodes:

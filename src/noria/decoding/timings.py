@@ -7,12 +7,16 @@ from statistics import median
 
 _TRUSTED_AFTER = 3
 """The first runs of a size may include compiling or capturing it."""
+_FIRST_SURPRISE = 1.4
+"""Where they do not, this much of a first bad time is believed."""
 
 
 class Timings:
-    def __init__(self, prior: Callable[[int], float] | None = None) -> None:
+    def __init__(
+        self, prior: Callable[[int], float] | None = None, *, starts_slowly: bool = True
+    ) -> None:
         """A `prior` gives the proportions that are expected between sizes not yet measured."""
-        self._prior = prior
+        self._prior, self._starts_slowly = prior, starts_slowly
         self._samples: dict[int, deque[float]] = {}
         self._best: dict[int, float] = {}
         self._sizes: list[int] = []
@@ -35,9 +39,12 @@ class Timings:
         # Bad news about a size is believed only once it repeats, or it would never be tried again.
         is_doubtful = len(samples) < _TRUSTED_AFTER and len(self._best) > 1
         if is_doubtful and min(samples) > self(size):
-            return
-        # Experts make one size take very different times, and its best is then no guide.
-        self._best[size] = median(samples) if self._prior else min(samples)
+            if self._starts_slowly:
+                return
+            self._best[size] = min(*samples, _FIRST_SURPRISE * self(size))
+        else:
+            # Experts make one size take very different times, and its best is then no guide.
+            self._best[size] = median(samples) if self._prior else min(samples)
         self._sizes = sorted(self._best)
         self._seconds = [self._best[each] for each in self._sizes]
         # Work is no slower than a smaller size done several times over, nor than a larger size.
