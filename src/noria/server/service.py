@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from noria.base.errors import NoriaError
 from noria.base.options import Sampling
+from noria.base.platform import return_freed_memory
 from noria.engine.engine import Engine
 from noria.engine.sources import Source
 from noria.protocol.choices import Chooser
@@ -21,6 +22,7 @@ from noria.server.metrics import Metrics
 Result = TypeVar("Result")
 _PREPARERS = 2
 """Parsing and tokenising take many times a body's size in memory, so few run at once."""
+_TIDYING_INTERVAL_S = 1.0
 
 
 class Service:
@@ -30,6 +32,7 @@ class Service:
         self.metrics = Metrics(engine)
         self._places = engine.plan.capacity.sequences + limits.MOST_WAITING
         self._taken, self._counting = 0, threading.Lock()
+        self._tidied = time.monotonic()
         self._preparers = ThreadPoolExecutor(_PREPARERS, "noria-prepare")
         self._answerers = ThreadPoolExecutor(self._places, "noria-answer")
 
@@ -67,3 +70,6 @@ class Service:
         finally:
             with self._counting:
                 self._taken -= 1
+            if not self._taken and time.monotonic() > self._tidied + _TIDYING_INTERVAL_S:
+                self._tidied = time.monotonic()
+                return_freed_memory()

@@ -1,6 +1,5 @@
 """From text to vectors whose dot product says how near two meanings are."""
 
-import ctypes
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from noria.base.platform import return_freed_memory
 from noria.base.progress import Progress, silent
 from noria.formats.reading import damaged, explained
 from noria.kernels.devices import default_threads
@@ -43,8 +43,7 @@ class Embedder:
         """Give the memory to the system, where the language model's plan will count it as free."""
         torch.set_num_threads(self._usual_threads)
         del self._encoder, self._tokenizer
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what is freed
-            trim(0)
+        return_freed_memory()
 
     def _embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """A text that is too long for the model is the mean of its parts."""
