@@ -56,6 +56,14 @@ def test_streamed_stages_are_dealt_so_that_both_links_run_at_once():
     assert dealt.seconds(1) < 0.4 * pass_seconds(alone, RATES, 1)
 
 
+@pytest.mark.parametrize("draft", [None, SMALL])
+@pytest.mark.parametrize("sequences", [1, 32])
+def test_slow_cards_are_dealt_too_though_a_large_tree_would_hide_their_links(draft, sequences):
+    cards = [card(index, flops=25e12) for index in (0, 1)]
+    demand = {"draft": draft, "tree_rows": 512, "sequences": sequences}
+    assert split(*cards, **demand).seconds(1) < 0.6 * split(*cards, **demand, rounds=1).seconds(1)
+
+
 def test_resident_stages_hop_once():
     plan = split(card(0, 23), card(1, 23))
     assert plan.is_resident

@@ -31,9 +31,11 @@ from noria.planning.plan import (
 )
 from noria.planning.rates import Rates
 from noria.planning.sites import Hop, Site, divided
+from noria.planning.trees import Shape, expected_tokens
 
-USUAL_ROWS = 128
-"""Hops are weighed for a tree of this size, where there are trees."""
+_USUAL_PROMPT, _USUAL_ANSWER = 512, 256
+_DRAFT_MISS, _NGRAM_MISS = 0.25, 0.75
+_TREES = [Shape(rows - 1, min(rows - 1, 16)) for rows in (1, 4, 16, 32, 64, 128, 256)]
 _AMPLE = 1 << 42
 
 
@@ -186,7 +188,7 @@ def _best_plan(
     choices = (
         [demand.rounds] if demand.rounds else sorted({-(-most // n) for n in range(1, most + 1)})
     )
-    rows, plans = min(demand.tree_rows, USUAL_ROWS) or 1, []
+    plans = []
     for rounds in choices:
         try:
             plans.append(_plan_stages(checkpoint, sites, hop, lead, demand, draft, counts, rounds))
@@ -195,8 +197,17 @@ def _best_plan(
                 raise
         if plans and plans[0].is_resident:
             break
-    best = min(plan.seconds(rows) for plan in plans)
-    return next(plan for plan in plans if plan.seconds(rows) <= 1.005 * best)
+    costs = list(map(_cost, plans))
+    return next(plan for plan, cost in zip(plans, costs, strict=True) if cost <= 1.02 * min(costs))
+
+
+def _cost(plan: SplitPlan) -> float:
+    """Seconds for a usual exchange, with the tree that suits this plan. A full batch counts too."""
+    capacity, miss = plan.capacity, _DRAFT_MISS if plan.draft else _NGRAM_MISS
+    trees = (tree for tree in _TREES if tree.nodes <= capacity.tree_rows)
+    token = min(plan.seconds(tree.nodes + 1) / expected_tokens(tree, miss) for tree in trees)
+    alone = plan.seconds(_USUAL_PROMPT) + _USUAL_ANSWER * token
+    return alone * plan.seconds(capacity.sequences) if capacity.sequences > 1 else alone
 
 
 def _plan_stages(
