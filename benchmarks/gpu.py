@@ -148,7 +148,7 @@ class Parts:
         report("GB a pass before, during and after it", sizes)
 
     def batch(self) -> None:
-        report("noria batch", str(batch.measure(self._large, result_of)))
+        report("noria batch", str(batch.measure(self._large, result_of, "--draft", "ngram")))
 
     def readers(self) -> None:
         for row in readers.on_gpu(self._large):

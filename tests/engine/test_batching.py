@@ -20,7 +20,7 @@ from noria.base.progress import silent
 from noria.engine import prefix_files
 from noria.engine.answer import Answer
 from noria.engine.engine import Engine
-from noria.engine.scheduler import admitted, share_rows
+from noria.engine.scheduler import admitted, head_rows, share_rows
 from noria.engine.setup import Planner
 from noria.engine.sources import Source
 
@@ -70,6 +70,11 @@ def test_rows_are_shared_without_starving_anyone(unread, budget):
     assert sum(rows) == min(sum(unread), budget if 1 in unread else 4 * budget)
     unfinished = [got for got, wanted in zip(rows, unread, strict=True) if got < wanted]
     assert not unfinished or max(rows) <= min(unfinished) + 1
+
+
+def test_plain_rows_share_products_with_the_output_matrix_and_trees_take_few():
+    assert [head_rows(row, range(70), 70) for row in (0, 64, 69)] == [32, 6, 1]
+    assert [head_rows(row, [0, 20, 40], 42) for row in (0, 7, 40)] == [4, 4, 2]
 
 
 def test_admission_is_in_order():

@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from noria.engine.admission import Admission, page_needs
 from noria.engine.prefixes import Prefixes
 from noria.engine.request import Request
 from noria.engine.results import Stats, Status
-from noria.engine.scheduler import share_rows
+from noria.engine.scheduler import head_rows, share_rows
 from noria.kernels.interface import PAGE_TOKENS
 from noria.model.passes import Segment
 from noria.model.transformer import Transformer
@@ -28,8 +29,6 @@ from noria.streaming.experts import HITS, USES
 LONG_PROMPT = 64
 MOST_LOSSES = 3
 """Passes in a row that lose a stage, after which their requests fail."""
-HEAD_ROWS = 4
-"""A walk visits few of a tree's rows, so their logits are computed on demand, in such blocks."""
 
 
 class Share(NamedTuple):
@@ -116,13 +115,15 @@ class Batch:
             self._prefixes.reserve(segment.sequence, len(segment.tokens))
         rows, ready = sum(len(segment.tokens) for segment in segments), time.perf_counter()
         self._forward(segments)
-        logits, first = self._logits_of(rows), 0
-        for share in shares:
+        firsts = list(accumulate((len(segment.tokens) for segment in segments), initial=0))
+        placed = list(zip(shares, firsts, strict=False))
+        roots = [first + share.segment.chain_length - 1 for share, first in placed if share.tree]
+        logits = self._logits_of(roots, rows)
+        for share, first in placed:
             try:
                 self._settle(share, logits, first)
             except NoriaError as error:
                 self._finish(share.request, error, is_sound=False)
-            first += len(share.segment.tokens)
         self._model.plan.device.synchronize()
         checked = time.perf_counter()
 
@@ -209,13 +210,13 @@ class Batch:
         if text:
             request.pieces.append(text)
 
-    def _logits_of(self, rows: int) -> Callable[[int], Tensor]:
+    def _logits_of(self, roots: list[int], rows: int) -> Callable[[int], Tensor]:
         """Blocks begin at the row asked for, since a walk only goes forward."""
         block: list[tuple[int, Tensor]] = []
 
         def logits(row: int) -> Tensor:
             if not block or not 0 <= row - block[0][0] < len(block[0][1]):
-                block[:] = [(row, self._model.head(row, min(HEAD_ROWS, rows - row)))]
+                block[:] = [(row, self._model.head(row, head_rows(row, roots, rows)))]
             return block[0][1][row - block[0][0]]
 
         return logits
