@@ -83,7 +83,7 @@ def test_without_the_extra(monkeypatch):
         "find_spec",
         lambda name, *more: None if name == "ray" else find(name, *more),
     )
-    assert "noria[ray]" in refusal(cluster="local")
+    assert ".[ray]" in refusal(cluster="local")
 
 
 def test_ray_is_imported_only_when_asked_for():

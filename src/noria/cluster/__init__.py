@@ -8,4 +8,4 @@ from noria.base.errors import NoriaError
 def require_ray() -> None:
     """Call this before importing anything else from here."""
     if not importlib.util.find_spec("ray"):
-        raise NoriaError("--cluster needs Ray. Install it with: pip install 'noria[ray]'")
+        raise NoriaError("--cluster needs Ray. In noria's source folder, run: pip install '.[ray]'")
