@@ -96,6 +96,26 @@ def test_plan_for_a_machine_that_is_not_here(cli, result, quantised):
     assert "as llama.cpp does, would be faster" in out
 
 
+@pytest.mark.parametrize(
+    ("flags", "devices"),
+    [(("--stages", 3), ["cuda:0"] * 3), (("--device", "cuda:0,cuda:1"), ["cuda:0", "cuda:1"])],
+)
+def test_plan_shows_each_stage_of_hardware_that_is_not_here(cli, result, quantised, flags, devices):
+    command = ("plan", quantised, "--gpu", "rtx3090", *flags)
+    stages = result(*command)["stages"]
+    assert [stage["device"] for stage in stages] == devices
+    assert sorted(layer for stage in stages for layer in stage["layers"]) == list(range(5))
+    assert f"stage {len(devices)}, on {devices[-1]}" in cli(*command)[1]
+
+
+def test_plan_bench_and_run_show_the_experts_hits(cli, result, with_experts):
+    flags = (with_experts, "-ngl", 2, *CPU)
+    assert result("plan", *flags)["hit_rate"] == pytest.approx(2 / 5, abs=0.02)
+    (one,) = result("bench", *flags, "--rows", 1, "--prompt-tokens", 0)["passes"]
+    assert 0 < one["hit_rate"] < 1 and one["bytes_from_disk"]
+    assert "% cache hits" in cli("run", *flags, "--raw", "-p", "ab", "-n", 4)[2]
+
+
 def test_bench_measures_beside_a_limit(result, quantised):
     bench = result("bench", quantised, "-ngl", 0, "--rows", "1,5", "--passes", 2, *CPU)
     assert [each["rows"] for each in (*bench["passes"], bench["prompt"])] == [1, 5, 128]

@@ -14,6 +14,7 @@ import noria
 from noria.decoding.tree import ROOT, Step
 from noria.engine import batch
 from noria.kernels.devices import Cpu, Gpu
+from noria.planning import plan
 
 PROMPT = "ba de ki lo mu na ba de ki lo"
 SETTINGS = [
@@ -135,6 +136,15 @@ def test_at_the_edge_of_the_context(target, relative, context):
         )
     assert outcomes(drafted) == outcomes(plain)
     assert len(plain[0].prompt_ids) + len(plain[0].token_ids) == context
+
+
+def test_a_draft_follows_a_text_that_outgrows_its_cache(target, monkeypatch):
+    monkeypatch.setattr(plan, "DRAFT_CONTEXT", 64)
+    settings = [{"temp": 0, "max_tokens": 200}]
+    (drafted,) = answers(target, settings, PROMPT * 8, draft=target, draft_nodes=12)
+    assert outcomes([drafted]) == outcomes(answers(target, settings, PROMPT * 8, draft="none"))
+    assert len(drafted.token_ids) > 128
+    assert drafted.stats.tokens_per_pass > 1.5
 
 
 def test_a_useless_draft_gives_its_memory_back(quantised, device, tmp_path):

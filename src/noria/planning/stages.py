@@ -5,14 +5,12 @@ next block while the others compute, so all links and disks run at once.
 """
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 from noria.base.errors import NoriaError
-from noria.base.units import MIB, as_budget, parse_size
 from noria.formats.checkpoint import Checkpoint
 from noria.formats.layers import renumbered, with_layers
 from noria.planning.capacity import cache_bytes
@@ -30,13 +28,13 @@ from noria.planning.plan import (
     plan_ends,
 )
 from noria.planning.rates import Rates
+from noria.planning.shortage import least_options
 from noria.planning.sites import Hop, Site, divided
 from noria.planning.trees import Shape, expected_tokens
 
 _USUAL_PROMPT, _USUAL_ANSWER = 512, 256
 _DRAFT_MISS, _NGRAM_MISS = 0.25, 0.75
 _TREES = [Shape(rows - 1, min(rows - 1, 16)) for rows in (1, 4, 16, 32, 64, 128, 256)]
-_AMPLE = 1 << 42
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,25 +142,11 @@ def make_split_plan(
             return bool(_best_plan(checkpoint, everywhere, hop, lead and given(lead), plain, draft))
         return False
 
-    options = " ".join(f"--{name} {as_budget(size)}" for name, size in _least(fits).items())
     raise BudgetError(
         f"there is too little memory for {checkpoint.name}"
         f"{f' and {draft.name}' if draft else ''} in {len(sites)} stages, each of which has its "
-        f"own buffers. About the least that works is {options}."
+        f"own buffers. About the least that works is {least_options(fits)}."
     )
-
-
-def _least(fits: Callable[..., bool]) -> dict[str, int]:
-    """The budgets that must be raised, and how far, as sizes that `as_budget` keeps."""
-    short = [
-        name for name, other in (("vram", "ram"), ("ram", "vram")) if not fits(**{other: _AMPLE})
-    ]
-    sizes = [parse_size(as_budget(round(MIB * 1.03**step))) for step in range(500)]
-    least = dict.fromkeys(short or ["vram"], _AMPLE)
-    for name in least:
-        first = bisect_left(sizes, True, key=lambda size: fits(**least | {name: size}))
-        least[name] = sizes[min(first, len(sizes) - 1)]
-    return least
 
 
 def _best_plan(
