@@ -2,6 +2,7 @@ import errno
 import gc
 import os
 import shutil
+import subprocess
 import sys
 import threading
 
@@ -90,6 +91,24 @@ def test_a_closed_model(model):
     for use in (lambda: next(stream), lambda: model.generate("ba")):
         with pytest.raises(noria.NoriaError, match="closed"):
             use()
+
+
+@pytest.mark.parametrize("resident_layers", [9, 0])
+def test_a_program_may_end_while_a_daemon_thread_is_answering(quantised, resident_layers):
+    script = """
+import sys, threading, noria
+model = noria.load(sys.argv[1], device="cpu", n_gpu_layers=int(sys.argv[2]))
+begun = threading.Event()
+def answer():
+    while True:
+        for _ in model.stream("a", raw=True, max_tokens=900):
+            begun.set()
+threading.Thread(target=answer, daemon=True).start()
+begun.wait()
+"""
+    command = [sys.executable, "-c", script, quantised, str(resident_layers)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_forgotten_model_stops_its_threads():

@@ -3,12 +3,14 @@
 There is no loop in the background: a reader that has nothing to read runs the next pass for all.
 """
 
+import atexit
 import threading
 import weakref
 from collections.abc import Callable, Collection, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 from noria.base.errors import NoriaError, warn
 from noria.base.progress import Progress
@@ -35,6 +37,8 @@ class Engine:
         self._close_draft: Callable[[], object] = lambda: None
         self._changed = threading.Condition()
         self._is_stepping, self._is_open = False, True
+        self._last_thread: threading.Thread | None = None
+        """Once Python is exiting, no other may run a pass."""
         # cuBLAS takes a workspace for each thread that calls it, so many readers share one.
         self._worker = ThreadPoolExecutor(1, "noria-pass") if plan.capacity.sequences > 1 else None
         folder = private_folder(plan.cache_folder) if plan.cache_folder else None
@@ -61,6 +65,7 @@ class Engine:
         self._totals = self._batch.totals
         # Threads and pinned memory must end before the memory does, even if nobody closes this.
         self._close_model = weakref.finalize(self, self.model.close)
+        self._at_exit = atexit.register(partial(Engine._halt, weakref.ref(self)))
 
     def stream(
         self, answer: Answer, cancelled: threading.Event | None = None
@@ -79,6 +84,8 @@ class Engine:
         finally:
             request.is_abandoned = True
         if request.error:
+            if _is_python_exiting(request.error) and threading.current_thread().daemon:
+                threading.Event().wait()  # A traceback now could make it abort.
             raise request.error
         return answer.completion()
 
@@ -114,6 +121,7 @@ class Engine:
             self._changed.wait_for(lambda: not self._is_stepping)
             if not was_open:
                 return
+            atexit.unregister(self._at_exit)
             try:
                 self._batch.finish_all(
                     NoriaError("the model was closed in the middle of this answer.")
@@ -129,12 +137,21 @@ class Engine:
                 del self.model, self._batch, self._prefixes
                 self.plan.device.release_memory()
 
+    @staticmethod
+    def _halt(reference: "weakref.ref[Engine]") -> None:
+        """A daemon thread that was still computing would crash as Python takes its memory away."""
+        if engine := reference():
+            with engine._changed:
+                engine._last_thread = threading.current_thread()
+                engine._changed.wait_for(lambda: not engine._is_stepping)
+
     def _run_until(self, is_done: Callable[[], bool]) -> None:
         """Run passes, or wait for those that another thread runs."""
         while True:
             with self._changed:
                 while not is_done():
-                    if self._is_open and not self._is_stepping:
+                    may_step = self._last_thread in (None, threading.current_thread())
+                    if self._is_open and may_step and not self._is_stepping:
                         break
                     self._changed.wait()
                 else:
@@ -172,3 +189,8 @@ class Engine:
             self._close_draft()
             self.plan.device.release_memory()
             self.model.lead.weights.widen(self.plan.draft.home_bytes)
+
+
+def _is_python_exiting(error: BaseException) -> bool:
+    """Its first step is to stop all pools of threads, and there is no other sign of it yet."""
+    return isinstance(error, RuntimeError) and str(error).startswith("cannot schedule new futures")

@@ -136,8 +136,11 @@ def test_ctrl_c_interrupts_a_long_replay():
 
 
 def test_python_exits_cleanly_in_the_middle_of_a_replay():
-    script = ENDLESS + "threading.Thread(target=pool.run, args=(steps,), daemon=True).start()"
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE_S)
+    """The first hook to be registered runs last, and gives the thread time to say something."""
+    script = "import atexit; atexit.register(lambda: thread.join())\n" + ENDLESS
+    script += "(thread := threading.Thread(target=pool.run, args=(steps,), daemon=True)).start()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=PATIENCE_S)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_scratch_bytes_bounds_the_allocations_and_needs_no_heavy_import(limits):

@@ -42,8 +42,15 @@ class Pool:
             board.next_step = start
             while board.next_step < end:
                 if board.closing:
-                    raise RuntimeError("The CPU back end is closed.")
+                    raise _closed()
                 self._lead(ctypes.addressof(board), 0, end)
+
+
+def _closed() -> BaseException:
+    """A daemon that printed a traceback while Python exits could make it abort."""
+    if threading.current_thread().daemon and not threading.main_thread().is_alive():
+        return SystemExit()
+    return RuntimeError("The CPU back end is closed.")
 
 
 def _help(assist: Kernel, board: Board) -> None:
