@@ -71,7 +71,7 @@ class Parts:
             "pytest",
             "-q",
             "-m",
-            "not hub and not large",
+            "not hub",
             "-k",
             "triton or cuda or gpu",
         ]

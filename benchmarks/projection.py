@@ -11,13 +11,13 @@ from dataclasses import replace
 import shapes
 
 from noria.base.units import GIB
+from noria.engine.sites import Sites
 from noria.kernels.devices import Gpu
 from noria.planning.forecasts import forecast
 from noria.planning.placement import Tier
-from noria.planning.plan import Budget, Demand, Plan, make_plan
+from noria.planning.plan import Budget, Demand, Plan
 from noria.planning.rates import CARDS
 from noria.planning.sites import OVER_ETHERNET, Site
-from noria.planning.stages import make_split_plan
 from noria.planning.trees import Shape, expected_tokens
 
 
@@ -30,10 +30,8 @@ def miss_for(tokens_per_pass: float) -> float:
 def plan(model: str, draft: str | None, site: Site, pcs: int) -> Plan:
     target, small = shapes.checkpoint(model), draft and shapes.checkpoint(draft)
     demand = Demand(4096, tree_rows=Gpu.tree_rows if draft else 0)
-    if pcs == 1:
-        return make_plan(target, site.device, site.budget, demand, small)
-    sites = [replace(site, host=str(number)) for number in range(pcs)]
-    return make_split_plan(target, sites, OVER_ETHERNET, sites[0], demand, small)
+    sites = tuple(replace(site, host=str(number)) for number in range(pcs))
+    return Sites(sites, OVER_ETHERNET, sites[0] if pcs > 1 else None).plan(target, demand, small)
 
 
 def print_row(label: str, model: str, site: Site, pcs: int, misses: list[float]) -> None:

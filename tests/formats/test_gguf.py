@@ -49,12 +49,10 @@ def test_every_kind_of_value_and_tensor_reads_as_the_library_reads_it(tmp_path):
 
 
 @pytest.mark.hub
-def test_a_file_from_llama_quantize_reads_as_the_library_reads_it(tmp_path):
-    source = llama_cpp.convert(tiny.folder(hidden_size=256), "f16")
-    command = [llama_cpp.program("llama-quantize"), source, tmp_path / "q.gguf", "Q4_K_M", "1"]
-    subprocess.run(command, check=True, capture_output=True)
-    assert_same_as_library(tmp_path / "q.gguf")
-    tensors = open_checkpoint(tmp_path / "q.gguf").tensors
+def test_a_file_from_llama_quantize_reads_as_the_library_reads_it():
+    path = llama_cpp.quantised(tiny.folder(hidden_size=256), "Q4_K_M")
+    assert_same_as_library(path)
+    tensors = open_checkpoint(path).tensors
     assert {"Q4_K", "Q6_K", "Q5_0"} <= {info.type.name for info in tensors.values()}
     assert "rope_freqs.weight" not in tensors
 

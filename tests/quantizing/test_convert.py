@@ -136,10 +136,9 @@ def predictions(path, folder, context=256):
     + [("Q4_K_M", "mixtral", WIDE | {"num_hidden_layers": 2, "intermediate_size": 32})],
 )
 def test_types_and_errors_beside_llama_quantize(recipe, family, settings, tmp_path):
-    llama_cpp.program("llama-quantize")
-    source = llama_cpp.convert(tiny.folder(family, **settings), "f16")
-    run("llama-quantize", source, tmp_path / "theirs.gguf", recipe, "1")
-    paths = (source, quantized(source, tmp_path, recipe), tmp_path / "theirs.gguf")
+    folder = tiny.folder(family, **settings)
+    reference, source = llama_cpp.quantised(folder, recipe), llama_cpp.convert(folder, "f16")
+    paths = (source, quantized(source, tmp_path, recipe), reference)
     exact, ours, theirs = map(tensors, paths)
     assert {k: v[0] for k, v in ours.items()} == {k: v[0] for k, v in theirs.items()}
     for key, (_, weights) in exact.items():

@@ -57,7 +57,7 @@ def convert_all(folders: Sequence[Path], outtype: str) -> list[Path]:
 
 
 def quantised(folder: Path, kind: str) -> Path:
-    whole, quantize = convert(folder, "f16"), program("llama-quantize")
+    quantize, whole = program("llama-quantize"), convert(folder, "f16")
 
     def fill(target: Path) -> None:
         _run(quantize, whole, target / "model.gguf", kind)

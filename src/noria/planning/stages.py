@@ -125,8 +125,8 @@ def make_split_plan(
     """The first site has the model's ends and the draft, unless a `lead` takes only those."""
     if len(sites) > (depth := len(checkpoint.config.layers)):
         raise NoriaError(f"{checkpoint.name} has {depth} layers, too few for {len(sites)} stages.")
-    with suppress(BudgetError):
-        return _best_plan(checkpoint, sites, hop, lead, demand, draft)
+    if plan := _best_plan(checkpoint, sites, hop, lead, demand, draft):
+        return plan
 
     def fits(**sizes: int) -> bool:
         """With these options of the command line, which hold for every card and machine."""
@@ -138,9 +138,7 @@ def make_split_plan(
             return replace(site, budget=replace(site.budget, **own))
 
         plain, everywhere = replace(demand, rounds=1), list(map(given, sites))
-        with suppress(BudgetError):
-            return bool(_best_plan(checkpoint, everywhere, hop, lead and given(lead), plain, draft))
-        return False
+        return bool(_best_plan(checkpoint, everywhere, hop, lead and given(lead), plain, draft))
 
     raise BudgetError(
         f"there is too little memory for {checkpoint.name}"
@@ -156,7 +154,8 @@ def _best_plan(
     lead: Site | None,
     demand: Demand,
     draft: Checkpoint | None,
-) -> SplitPlan:
+) -> SplitPlan | None:
+    """None if nothing fits."""
     config = checkpoint.config
     # A first look at what the ends and a workspace take.
     ends = plan_ends(checkpoint, (lead or sites[0]).device, demand, draft)
@@ -174,15 +173,13 @@ def _best_plan(
     )
     plans = []
     for rounds in choices:
-        try:
+        with suppress(BudgetError):
             plans.append(_plan_stages(checkpoint, sites, hop, lead, demand, draft, counts, rounds))
-        except BudgetError:
-            if rounds == choices[-1] and not plans:
-                raise
         if plans and plans[0].is_resident:
             break
     costs = list(map(_cost, plans))
-    return next(plan for plan, cost in zip(plans, costs, strict=True) if cost <= 1.02 * min(costs))
+    good = (plan for plan, cost in zip(plans, costs, strict=True) if cost <= 1.02 * min(costs))
+    return next(good, None)
 
 
 def _cost(plan: SplitPlan) -> float:
