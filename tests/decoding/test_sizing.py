@@ -102,12 +102,20 @@ def tokens_per_s(machine, nodes, seed, passes, monkeypatch):
     return tokens / (now[0] - start)
 
 
+def share_of_best(machine, passes, seeds, monkeypatch):
+    def speed(nodes):
+        return sum(tokens_per_s(machine, nodes, n, passes, monkeypatch) for n in range(seeds))
+
+    monkeypatch.setattr(Gpu, "synchronize", lambda self: None)
+    return speed(None) / max(map(speed, (7, 15, 31, 63, 127, 255, 511)))
+
+
 @pytest.mark.parametrize("name", MACHINES)
 @pytest.mark.parametrize(("passes", "seeds", "least"), [(12, 6, 0.85), (48, 1, 0.92)])
 def test_a_streamed_gpu_comes_near_its_best_fixed_tree(name, passes, seeds, least, monkeypatch):
-    def speed(nodes):
-        runs = (tokens_per_s(MACHINES[name], nodes, n, passes, monkeypatch) for n in range(seeds))
-        return sum(runs)
+    assert share_of_best(MACHINES[name], passes, seeds, monkeypatch) > least
 
-    monkeypatch.setattr(Gpu, "synchronize", lambda self: None)
-    assert speed(None) > least * max(map(speed, (7, 31, 63, 127, 255, 511)))
+
+@pytest.mark.parametrize("floor", [0.2, 0.4])
+def test_a_card_that_hides_fewer_rows_than_the_first_tree_has(floor, monkeypatch):
+    assert share_of_best(Machine("llama-70b", floor, 0.02, 0.008), 150, 1, monkeypatch) > 0.88

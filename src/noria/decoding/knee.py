@@ -10,13 +10,14 @@ from collections.abc import Callable
 import numpy as np
 
 _REMEMBERED = 24
-"""A size that seemed too large is tried again after this many passes."""
+"""After this many passes, a size that seemed too large is approached again in steps of `_HOPE`."""
 _HOPE = 0.6
 """Until a pass shows otherwise, a row costs at most this share of the cheapest so far."""
 _STALL = 0.5
 """A pass that is late by more than this, as a log ratio, may have been held up by anything."""
 _FLOOR_WEIGHT, _ROW_WEIGHT, _SLIGHT_WEIGHT = 0.05, 0.15, 0.02
 """What the expected costs, and a mere preference, count for beside one pass."""
+_NEARLY = 0.9
 _MANY_ROWS = 4096
 _QUANTILES = np.array([0, 0.1, 0.25, 0.5, 0.75])
 _FIXED_SHARES = np.array([0.0, 0.3, 0.95])[:, None, None, None]
@@ -39,12 +40,15 @@ class Knee:
             self._passes.clear()
         self._passes.append((rows, seconds))
         self._floor, self._fixed, self._per_row = self._fit()
+        fewest, _ = min(self._passes)
+        if self._fixed + self._per_row * fewest > _NEARLY * self._floor:
+            self._floor *= _HOPE  # No pass has waited for the weights, so fewer rows may pay.
 
     def _fit(self) -> list[float]:
         """Of the curves that go through some of the passes, the least surprising."""
         sizes, times = np.array(self._passes).T
         usual_floor, usual_per_row = self._expected
-        hoped = min(usual_per_row, _HOPE * (times / sizes).min())
+        hoped = min(max(usual_per_row, self._per_row), _HOPE * (times / sizes).min())
         picks = (_QUANTILES * (len(times) - 1)).round().astype(int)
         floors = np.append(np.sort(times)[picks], [_HOPE * times.min(), usual_floor])[:, None, None]
         fixed, largest = _FIXED_SHARES * floors, np.lexsort((times, -sizes))[picks, None]
