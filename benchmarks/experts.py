@@ -1,6 +1,7 @@
 """Models with experts, beside llama.cpp at its best `--n-cpu-moe`, as on a smaller PC.
 
     python benchmarks/experts.py FOLDER --llama-bench PATH [--models NAME ...] [--ram 0 8]
+                                 [--resident]
 
 It writes 47 GB of synthetic models to FOLDER, and needs root for the RAM limit. Both engines get
 random tokens.
@@ -10,7 +11,7 @@ import argparse
 import json
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -33,7 +34,7 @@ PROMPT = 2048
 
 
 def ours(path: Path) -> dict[str, Any]:
-    """Decoding is also timed without the CPU's help, and without fetching ahead."""
+    """Decoding is also timed with the host in every layer, and then without each of its aids."""
     plan = Planner.here(Source(path), LoadOptions(ctx_size=4096, draft="none")).plan()
     from_disk = plan.streamed_bytes("disk")
     tokens = int(min(20e9 / from_disk, 32)) if from_disk else 64
@@ -42,21 +43,20 @@ def ours(path: Path) -> dict[str, Any]:
         results = {"prompt": measure_pass(model, PROMPT, 0, 1, all_logits=False)}
         measure_pass(model, 1, 0, 2 if from_disk else 16, seed=1)
         results["decode"] = measure_pass(model, 1, 0, tokens, seed=2)
-        if not from_disk:
-            no_cpu = patch.object(dispatcher, "cpu_rate", None)
-            no_guess = patch.object(dispatcher, "room_ahead", lambda size: 0)
-            with no_cpu:
-                results["decode, no CPU"] = measure_pass(model, 1, 0, tokens // 2, seed=3)
-            with no_guess:
-                results["decode, not ahead"] = measure_pass(model, 1, 0, tokens // 2, seed=4)
-            with no_cpu, no_guess:
-                results["decode, neither"] = measure_pass(model, 1, 0, tokens // 2, seed=5)
+        model.lead.autopilot = None
+        aids = {"host": nullcontext()} if not from_disk else {}
+        if aids and not plan.is_resident:
+            aids["host, no CPU"] = patch.object(dispatcher, "cpu_rate", None)
+            aids["host, not ahead"] = patch.object(dispatcher, "room_ahead", lambda size: 0)
+        for seed, (name, change) in enumerate(aids.items(), 3):
+            with change:
+                results[f"decode, {name}"] = measure_pass(model, 1, 0, tokens // 2, seed=seed)
         print(dispatcher, file=sys.stderr)
     return {case: measured._asdict() for case, measured in results.items()}
 
 
 def theirs(
-    program: str, path: Path, vram: int, ram: int, least: int, options: list[object]
+    program: str, path: Path, vram: int | None, ram: int, least: int, options: list[object]
 ) -> tuple[float, int]:
     """Its best rate, with the fewest layers on the CPU with which it runs."""
     command = [program, "-m", path, "-o", "json", "-ngl", 99, "-fa", "on", "-t", default_threads()]
@@ -67,11 +67,14 @@ def theirs(
     raise SystemExit("llama.cpp did not run")
 
 
-def compare(path: Path, vram: int, ram: int, program: str | None) -> None:
+def compare(path: Path, vram: int | None, ram: int, program: str | None) -> None:
     measured = smaller_pc.result_of(sys.executable, __file__, path, vram=vram, ram=ram)
     peer = {}
     if program:
-        layout, least = Layout.of(Source(path).checkpoint), CPU_LAYERS[path.stem]
+        layout, least = (
+            Layout.of(Source(path).checkpoint),
+            CPU_LAYERS[path.stem] if vram else (0, 0),
+        )
         long = ["-p", PROMPT, "-b", PROMPT, "-ub", PROMPT]
         cases = {"decode": ["-p", 0, "-n", 32, "-r", 2], "prompt": [*long, "-n", 0, "-r", 2]}
         for (case, options), start in zip(cases.items(), least, strict=True):
@@ -102,6 +105,7 @@ def main() -> None:
     parser.add_argument("--llama-bench")
     parser.add_argument("--models", nargs="+", default=list(VRAM_GIB), choices=VRAM_GIB)
     parser.add_argument("--ram", nargs="+", type=int, default=[0, 8], help="GiB; 0 for no limit")
+    parser.add_argument("--resident", action="store_true", help="with no limit on VRAM")
     args = parser.parse_args()
     if args.path.is_file():
         print(json.dumps(ours(args.path)))
@@ -111,7 +115,7 @@ def main() -> None:
     for ram in args.ram:
         for name in args.models:
             path = synthetic.ensure(args.path, name)
-            compare(path, VRAM_GIB[name], ram, args.llama_bench)
+            compare(path, None if args.resident else VRAM_GIB[name], ram, args.llama_bench)
 
 
 if __name__ == "__main__":

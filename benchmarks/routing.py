@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import noria
 from noria.model import mixture
-from noria.model.routing import route
+from noria.model.routing import Choices, Routing, route
 from noria.streaming.shelves import HALF_LIFE, NOWHERE, Heat, Shelf
 
 TOKENS = 128
@@ -26,9 +26,9 @@ def record(model: str) -> tuple[Trace, float]:
     """Also how many of the next layer's choices its router foresaw."""
     trace, guesses = [], []
 
-    def noting(logits, *arguments):  # noqa: ANN001, ANN002, ANN202
-        routing = route(logits, *arguments)
-        if len(logits) == 1:
+    def noting(choices: Choices, first_key: int, count: int) -> Routing:
+        routing = route(choices, first_key, count)
+        if len(choices.numbers) == 1:
             trace.append([run.key for run in routing.runs])
             guesses.append(routing.guesses)
         return routing

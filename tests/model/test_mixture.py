@@ -18,7 +18,7 @@ from noria.base.units import MIB
 from noria.model import mixture
 from noria.model.dispatch import Dispatcher
 from noria.model.loading import load_transformer
-from noria.model.routing import batches, route
+from noria.model.routing import batches, choose, route
 from noria.streaming.reader import Reader
 
 
@@ -28,7 +28,7 @@ def test_every_choice_is_routed_once_with_its_weight(with_experts, rows, most, s
     logits = torch.randn(rows, 2, 8, generator=torch.Generator().manual_seed(seed))
     values, numbers = logits.topk(2)
     expected = torch.zeros(rows, 8).scatter(1, numbers[:, 0], 0.5 * values[:, 0].softmax(1))
-    routing, weights = route(logits, experts, 16, 0.5), np.zeros((rows, 8))
+    routing, weights = route(choose(logits, experts, 0.5), 16, 8), np.zeros((rows, 8))
     for batch in batches(routing.runs, most):
         assert sum(run.pairs for run in batch) <= most
         for key, first, pairs in batch:

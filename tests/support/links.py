@@ -36,6 +36,9 @@ class SimulatedLink:
         self.pinned_bytes += len(host)
         return True
 
+    def is_reachable(self, host):
+        return True
+
     def unpin(self, host):
         self.pinned_bytes -= len(host)
 

@@ -119,7 +119,54 @@ class Addends(NamedTuple):
     weights: "NDArray[np.float32]"
 
 
+class Directory(NamedTuple):
+    """Where experts are, for a device that finds them by itself. All int64.
+
+    An expert's key is `layer * experts in a layer + its number`.
+    """
+
+    entries: "Tensor"
+    """For all keys in turn: the slot's address or 0, then that in pinned RAM, then the uses."""
+    offsets: "Tensor"
+    """`[keys, 3]`: where gate, up and down lie in a slot"""
+    spares: "Tensor"
+    """`count, cursor, experts fetched, 0`; then `address, key or -1` for each slot that may be
+    given away, in that order and round again. There are at least as many as a row uses."""
+    slot_bytes: int
+
+
+class Errand(NamedTuple):
+    """One layer's experts, and the buffers for them."""
+
+    first_key: int
+    kind: ExpertKind
+    directory: Directory
+    fetches: bool
+    """Whether an expert may be absent. Then there is only one row."""
+    wide: "Tensor"
+    results: "Tensor"
+    biases: "Tensor | None"
+    """fp32 `[keys, gate + up + down]`"""
+
+
+class Chooser(Protocol):
+    """What a device does about experts without the host. Both calls can be captured."""
+
+    def choose(self, logits: "Tensor", out: "Tensor", scale: float, *, normalised: bool) -> None:
+        """From `[rows, routers, experts]` to `[rows, routers, 2, used]`, with one row stride.
+
+        Those are the numbers of the likeliest experts, best first, and `scale` times their softmax.
+        """
+
+    def apply(self, x: "Tensor", choices: "Tensor", errand: Errand, into: "Tensor") -> None:
+        """Add what the first router's `choices` make of `x`, with the bits of `Backend.experts`."""
+
+
 class Backend(Protocol[Operand]):
+    @property
+    def chooser(self) -> Chooser | None:
+        """None where the host can look at a result at no cost."""
+
     def lookup(self, table: Matrix, ids: "Tensor", scale: float, out: "Tensor") -> None:
         """`out[r] = scale * table[ids[r]]`, decoded exactly; `ids` is int32."""
 

@@ -3,16 +3,16 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from noria.formats.reading import read_vector
-from noria.kernels.interface import Addends, Backend, ExpertJob, ExpertKind
-from noria.model.dispatch import Dispatcher
-from noria.model.routing import Routing, Run, batches, route, stable_order
+from noria.kernels.interface import Addends, Backend, Errand, ExpertJob, ExpertKind
+from noria.model.dispatch import SMALL_EXPERT, Dispatcher
+from noria.model.routing import Choices, Routing, Run, batches, choose, route, stable_order
 from noria.planning.capacity import FEW_ROWS, routed_width
 from noria.planning.layout import FEED_FORWARD
 from noria.planning.plan import Plan
@@ -20,7 +20,6 @@ from noria.streaming.experts import ExpertCache
 
 MOST_COUNTED_ROWS = 16
 """A long prompt warms its experts as this many rows would, so that it does not erase the past."""
-_SMALL_EXPERT = 16e6
 _TIMED_BYTES = 200e6
 
 
@@ -30,11 +29,20 @@ class Workplace:
     def __init__(
         self, backend: Backend[Any], wide: Tensor, results: Tensor, biases: Tensor | None
     ) -> None:
-        self.backend, self.wide, self._kept = backend, wide, (results, biases)
+        self.backend, self.wide, self.buffers = backend, wide, (results, biases)
         self.results, self.result_bytes = results.data_ptr(), results[0].nbytes
         self.biases, self.bias_bytes = (
             (0, 0) if biases is None else (biases.data_ptr(), biases[0].nbytes)
         )
+
+
+class _Views(NamedTuple):
+    routed: Tensor
+    mirror: Tensor
+    logits: Tensor
+    choices: Tensor
+    for_host: Tensor
+    """What the host routes by: choices if the device makes them, and in RAM if rows are few."""
 
 
 class Mixture:
@@ -46,7 +54,7 @@ class Mixture:
         self._plan, self._experts, self._cache = plan, config.experts, cache
         self._width, self._scale = config.width, config.residual_scale
         self.routed = wide.new_empty(plan.capacity.pass_rows, routed_width(config))
-        """For each row: its input to the experts, its router's logits, and the next router's."""
+        """For each row: its input to the experts, two routers' logits, and their choices."""
         self._mirror = backend.shared(FEW_ROWS * routed_width(config)).view(FEW_ROWS, -1)
         self._biases = _read_biases(plan)
         biases = None if self._biases is None else self._biases.to(wide.device)
@@ -64,7 +72,7 @@ class Mixture:
             )
             for layer in plan.layout.experts
         ]
-        self._views: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
+        self._views: dict[tuple[int, int], _Views] = {}
         self.dispatcher: Dispatcher | None = None
         """None where no link is involved."""
         self._guessed: list[int] = []
@@ -85,16 +93,30 @@ class Mixture:
         """The next layer's router guesses from this layer's input, where fetching ahead can pay."""
         return 2 if self._plan.placement.experts.host and layer + 1 < len(self._kinds) else 1
 
+    def choose(self, layer: int, rows: int) -> None:
+        """Once `routed` has its logits. This can be captured."""
+        if chooser := self._home.backend.chooser:
+            views, normalised = self._views_of(rows, layer), self._experts.normalised
+            chooser.choose(views.logits, views.choices, self._scale, normalised=normalised)
+
+    def apply_alone(self, layer: int, x: Tensor, *, fetches: bool) -> None:
+        """As `apply`, while the device has the cache to itself. This can be captured."""
+        home, key, views = self._home, layer * self._experts.count, self._views_of(len(x), layer)
+        assert home.backend.chooser
+        directory = self._cache.ledger.directory(key)
+        errand = Errand(key, self._kinds[layer], directory, fetches, home.wide, *home.buffers)
+        home.backend.chooser.apply(views.routed, views.choices, errand, x)
+
     def apply(self, layer: int, x: Tensor) -> None:
         """Add the experts' results to `x`, for the rows in `routed`."""
         rows, count, cache = x.shape[0], self._experts.count, self._cache
-        routed, mirror, logits = self._views_of(rows, self.routers(layer))
+        routed, mirror, _, _, for_host = self._views_of(rows, layer)
         put_off, self._put_off = self._put_off, None
         if put_off and layer:
             put_off()
         self._home.backend.wait((mirror, routed) if rows <= FEW_ROWS else None)
         began = time.perf_counter()
-        routing = route(logits, self._experts, layer * count, self._scale)
+        routing = route(self._choices(for_host), layer * count, count)
         if not layer:
             cache.begin_pass(is_long=self._plan.layout.chosen_share(rows) > 0.9)
         weight = min(MOST_COUNTED_ROWS / rows, 1)
@@ -124,6 +146,11 @@ class Mixture:
         addends, job = Addends(x, one, one, np.zeros(1, np.float32)), (0, 0, 0, 0, 0, 0, 1)
         for kind in set(self._kinds):
             self._home.backend.experts(routed, one, [job], kind, self._home.wide, addends)
+        if self._home.backend.chooser:
+            self.choose(0, len(x))
+            if len(x) == 1:
+                self.apply_alone(0, x, fetches=False)
+                self.apply_alone(0, x, fetches=True)
 
     def close(self) -> None:
         if self._cpu:
@@ -157,7 +184,7 @@ class Mixture:
         room = dispatcher.room_ahead(size) if rows <= FEW_ROWS else len(self._guessed)
         dispatcher.note_moved(now, cache.fetch_ahead(self._guessed[:room], spared))
         # A read waits long for its first byte, which matters where experts are small.
-        if rows > FEW_ROWS or size < _SMALL_EXPERT:
+        if rows > FEW_ROWS or size < SMALL_EXPERT:
             cache.read_ahead(absent, spared)
         if for_cpu:  # These would otherwise never come home, however hot they became.
             rising = for_cpu[: dispatcher.room_ahead(size)]
@@ -209,16 +236,28 @@ class Mixture:
             for (gate, up, down), (key, first, pairs) in zip(matrices, runs, strict=True)
         ]  # fmt: skip
 
-    def _views_of(self, rows: int, routers: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows of `routed` and of its mirror in RAM, and the logits in the nearer of them."""
-        if (rows, routers) not in self._views:
-            routed, mirror = self.routed[:rows], self._mirror[:rows]
-            logits = (mirror if rows <= FEW_ROWS else routed)[:, self._width :]
-            logits = logits[:, : routers * self._experts.count].unflatten(1, (routers, -1))
-            if rows > FEW_ROWS:
-                return routed, mirror, logits
-            self._views[rows, routers] = routed, mirror, logits
-        return self._views[rows, routers]
+    def _choices(self, found: Tensor) -> Choices:
+        if not self._home.backend.chooser:
+            return choose(found, self._experts, self._scale)
+        both = found.numpy(force=True)
+        return Choices(both[:, :, 0].astype(np.int64), both[:, :, 1])
+
+    def _views_of(self, rows: int, layer: int) -> _Views:
+        routers, (count, used) = self.routers(layer), (self._experts.count, self._experts.used)
+        if views := self._views.get((rows, routers)):
+            return views
+
+        def parts(whole: Tensor) -> tuple[Tensor, Tensor]:
+            logits = whole[:, self._width :][:, : routers * count].unflatten(1, (routers, -1))
+            choices = whole[:, -4 * used :].unflatten(1, (2, 2, used))[:, :routers]
+            return logits, choices
+
+        routed, mirror = self.routed[:rows], self._mirror[:rows]
+        for_host = parts(mirror if rows <= FEW_ROWS else routed)[bool(self._home.backend.chooser)]
+        views = _Views(routed, mirror, *parts(routed), for_host)
+        if rows <= FEW_ROWS:
+            self._views[rows, routers] = views
+        return views
 
     def _time_cpu(self, dispatcher: Dispatcher) -> None:
         """On different experts each time, as a pass would, or they would be in its caches."""

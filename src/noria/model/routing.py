@@ -32,31 +32,39 @@ class Routing(NamedTuple):
     """The keys that the next layer will probably choose, likeliest first."""
 
 
-def route(logits: Tensor, experts: Experts, first_key: int, scale: float) -> Routing:
-    """`logits` is `[rows, routers, experts]`: this layer's, and perhaps the next one's."""
+class Choices(NamedTuple):
+    """`[rows, routers, used]`, best first: this layer's router, and perhaps the next one's."""
+
+    numbers: NDArray[np.int64]
+    weights: NDArray[np.float32]
+
+
+def choose(logits: Tensor, experts: Experts, scale: float) -> Choices:
+    """On the CPU, from `[rows, routers, experts]`."""
     values, numbers = logits.topk(experts.used)
     # A softmax in torch would wake its threads for these few numbers.
-    top, chosen = values.numpy(force=True), numbers.numpy(force=True)
+    top = values.numpy()
     odds = np.exp(top - top[..., :1])
-    if experts.normalised:
-        total = np.add.reduce(odds[:, 0], 1, keepdims=True)
-    else:
-        total = np.exp(logits[:, 0].cpu().numpy() - top[:, 0, :1]).sum(1, keepdims=True)
-    weights, next_key = odds[:, 0] * (np.float32(scale) / total), first_key + experts.count
+    every = odds if experts.normalised else np.exp(logits.numpy() - top[..., :1])
+    return Choices(numbers.numpy(), odds * (np.float32(scale) / every.sum(2, keepdims=True)))
+
+
+def route(choices: Choices, first_key: int, count: int) -> Routing:
+    (chosen, weights), next_key = choices, first_key + count
     if len(chosen) == 1:  # The same as below, in a third of the time.
         own, *guessed = chosen[0].tolist()
         order = sorted(range(len(own)), key=own.__getitem__)
         runs = [Run(first_key + own[at], first, 1) for first, at in enumerate(order)]
         guesses = [next_key + number for each in guessed for number in each]
-        return Routing(np.zeros(len(own), np.int64), weights[0].take(order), runs, guesses)
+        return Routing(np.zeros(len(own), np.int64), weights[0, 0].take(order), runs, guesses)
     pairs = stable_order(chosen[:, 0].ravel())
     counts = np.bincount(chosen[:, 0].ravel())
     (present,) = counts.nonzero()
     sizes = counts[present].tolist()
     runs = list(map(Run, (present + first_key).tolist(), accumulate(sizes, initial=0), sizes))
-    votes = np.bincount(chosen[:, 1:].ravel(), odds[:, 1:].ravel())
+    votes = np.bincount(chosen[:, 1:].ravel(), weights[:, 1:].ravel())
     guesses = (np.argsort(-votes)[: np.count_nonzero(votes)] + next_key).tolist()
-    return Routing(pairs // experts.used, weights.ravel()[pairs], runs, guesses)
+    return Routing(pairs // chosen.shape[2], weights[:, 0].ravel()[pairs], runs, guesses)
 
 
 def stable_order(numbers: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from noria.base.progress import Advance
 from noria.kernels.interface import Backend, Matrix, Rows
 from noria.kernels.replays import MOST_KEPT, Replays
+from noria.model.autopilot import Autopilot
 from noria.model.cache import CachedSequence
 from noria.model.layers import Layers
 from noria.model.mixture import Mixture
@@ -71,8 +72,11 @@ class LocalStage:
         self.x = self._residual
         """The rows of the pass, as the layers so far have left them."""
         self.mixture: Mixture | None = None
+        self.autopilot: Autopilot | None = None
         if weights.experts:
             self.mixture = Mixture(plan, backend, weights.experts, layers.wide, layers.branch)
+            if backend.chooser:
+                self.autopilot = Autopilot(plan, self.mixture, weights.experts, self._replays)
 
     def begin(self, segments: Sequence[Segment]) -> None:
         self._chunks = self._describer.describe(segments)
@@ -174,7 +178,7 @@ class LocalStage:
     def _run_mixed(
         self, layers: range, mixture: Mixture, shape: Hashable, advance: Advance | None
     ) -> None:
-        """The host needs each layer's choice of experts, so only what leads to it is replayed."""
+        """Where the host needs each layer's choice, only what leads up to it is replayed."""
 
         def up_to_choice(layer: int) -> None:
             groups = self.plan.layout.groups[2 * layer : 2 * (layer + mixture.routers(layer))]
@@ -184,17 +188,24 @@ class LocalStage:
                 x = self._rows_of(chunk)
                 self._layers.half(2 * layer, attention, x, chunk.rows)
                 self._layers.route(layer, routers, x, mixture.routed[chunk.first_row :][: len(x)])
+            mixture.choose(layer, len(self.x))
 
-        for layer in layers:
-            if shape:
-                self._replays.run((layer, shape), partial(up_to_choice, layer))
-            else:
-                up_to_choice(layer)
-            if advance:
-                advance(1)
-            mixture.apply(layer, self.x)
-            if advance:
-                advance(1)
+        def with_host() -> None:
+            for layer in layers:
+                if shape:
+                    self._replays.run((layer, shape), partial(up_to_choice, layer))
+                else:
+                    up_to_choice(layer)
+                if advance:
+                    advance(1)
+                mixture.apply(layer, self.x)
+                if advance:
+                    advance(1)
+
+        if shape and self.autopilot:
+            self.autopilot.run(layers, self.x, shape, up_to_choice, with_host)
+        else:
+            with_host()
 
     def _embedding(self, chunk: Chunk) -> tuple[Matrix, Tensor]:
         """A table on the device, and the rows of it that the chunk needs."""

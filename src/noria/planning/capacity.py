@@ -91,7 +91,8 @@ class Workspace(NamedTuple):
 
 
 def routed_width(config: Config) -> int:
-    return config.width + round_up(2 * config.experts.count, 16) if config.experts else 0
+    experts = config.experts
+    return config.width + round_up(2 * experts.count + 4 * experts.used, 16) if experts else 0
 
 
 def workspace(checkpoint: Checkpoint, capacity: Capacity) -> Workspace:

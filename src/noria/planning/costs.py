@@ -12,6 +12,8 @@ KERNEL_EFFICIENCY = 0.75
 LAYER_SECONDS = 40e-6
 ROUTED_LAYER_COST = 3
 """A layer with experts waits for the host."""
+UNATTENDED_LAYER_COST = 1.5
+"""Where it need not, it still has more kernels than a dense one."""
 
 
 def limit_seconds(plan: Plan, rates: Rates, rows: int) -> dict[str, float]:
@@ -40,6 +42,8 @@ def pass_parts(plan: Plan, rates: Rates, rows: int) -> Parts:
     launches = len(plan.checkpoint.config.layers) * LAYER_SECONDS
     if not plan.layout.experts or rows > FEW_ROWS:
         return Parts(max(limits["disk"], limits["link"]), kernels + launches)
+    if plan.is_resident and not plan.device.is_synchronous and plan.may_route_alone(rows):
+        return Parts(0.0, kernels + UNATTENDED_LAYER_COST * launches)
     # A layer's experts are known only as it begins, so little of their journey is hidden.
     moving = limits["link"]
     if plan.cpu_experts and moving:

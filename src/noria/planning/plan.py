@@ -18,6 +18,7 @@ from noria.kernels.pages import CacheTypes
 from noria.planning.adapters import Adapters
 from noria.planning.capacity import (
     DRAFT_LEVELS,
+    FEW_ROWS,
     MOST_PASS_ROWS,
     SHARED_PASS_CHUNKS,
     Capacity,
@@ -149,6 +150,12 @@ class Plan:
             return 0
         experts = round(self.expert_bytes(tier) * self.layout.chosen_share(rows))
         return self.placement.bytes_in(tier, self.layout.layer_matrices) + experts
+
+    def may_route_alone(self, rows: int) -> bool:
+        """Without the host, each pair of a row and an expert takes a tile of eight rows."""
+        used, count = self.layout.used_experts, len(self.layout.experts[0])
+        fits = rows <= FEW_ROWS and 8 * rows * used <= self.capacity.expert_pairs
+        return rows == 1 or (fits and rows * used <= count)
 
     @property
     def is_resident(self) -> bool:

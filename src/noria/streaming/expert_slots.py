@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from noria.planning.experts import window_bytes
@@ -50,6 +52,7 @@ class SlotRow:
         self._addresses = {
             size: [slot.data_ptr() for slot in each] for size, each in self._slots.items()
         }
+        self._starts = {size: np.array(each, np.int64) for size, each in self._addresses.items()}
         self._shelves = {size: Shelf(len(each), len(sizes)) for size, each in self._slots.items()}
 
     def shelf(self, key: int) -> Shelf:
@@ -64,6 +67,24 @@ class SlotRow:
         """For keys of one size."""
         addresses, slot_of = self._addresses[self._sizes[keys[0]]], self.shelf(keys[0]).slot_of
         return [addresses[slot_of[key]] for key in keys]
+
+    def slot_bytes(self, key: int) -> int:
+        return self._sizes[key]
+
+    def first_keys(self) -> list[int]:
+        """One for each shelf."""
+        return [self._sizes.index(size) for size in self._shelves]
+
+    def starts(self, key: int) -> NDArray[np.int64]:
+        """The address of each slot on a key's shelf."""
+        return self._starts[self._sizes[key]]
+
+    def all_addresses(self) -> NDArray[np.int64]:
+        """For every key; 0 for those that are absent."""
+        addresses = np.zeros(len(self._sizes) + 1, np.int64)
+        for size, shelf in self._shelves.items():
+            addresses[shelf.holders] = self._starts[size]
+        return addresses[:-1]
 
     def keep_open(self, count: int) -> None:
         counts = Counter(self._order[:count])

@@ -3,8 +3,10 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import cached_property
 from itertools import accumulate, filterfalse
 
 from torch import Tensor
@@ -17,6 +19,7 @@ from noria.planning.experts import Slots, count_within, slot_sizes
 from noria.planning.layout import Layout
 from noria.planning.placement import Tier
 from noria.streaming.expert_slots import SlotRow, Stored
+from noria.streaming.ledger import Ledger
 from noria.streaming.link import Event, Link
 from noria.streaming.reader import Reader
 from noria.streaming.shelves import NOWHERE, Heat, Worth, discount_copies, favour_later_layers
@@ -59,6 +62,9 @@ class ExpertCache:
         self._ram = allocate_host(sum(slots.host))
         self._host = SlotRow(self._ram.split(slots.host), sizes) if link else self._home
         self._heat = Heat(len(sizes))
+        self._used, self._device = layout.used_experts, arena.device
+        self._is_reachable = False
+        """Whether kernels can read the slots in RAM."""
         self._readers = ThreadPoolExecutor(_READ_THREADS, "noria-read")
         self._unfinished: dict[int, list[Future[object]]] = {}
         """Experts that have a slot, and whose bytes are not yet on their last way to it."""
@@ -68,6 +74,11 @@ class ExpertCache:
         self._is_long, self._open = False, len(slots.home)
         self._first_home, self._first_host = self._first_contents(len(layout.experts))
 
+    @cached_property
+    def ledger(self) -> Ledger:
+        layers = len(self._stored) // self._count
+        return Ledger(self._home, self._stored, self._heat, self._used, layers, self._device)
+
     @property
     def load_bytes(self) -> int:
         return sum(map(self.size, self._first_home + self._first_host))
@@ -75,6 +86,8 @@ class ExpertCache:
     def load(self, advance: Advance) -> None:
         if self._link and not all(map(self._link.pin, self._pieces_to_pin())):
             warn("not all of the experts' RAM could be pinned, so moving them is slower.")
+        elif self._link:
+            self._is_reachable = all(map(self._link.is_reachable, self._pieces_to_pin()))
         for keys, is_for_home in ((self._first_home, True), (self._first_host, False)):
             for batch in self._batches(keys):
                 self.request(batch, batch) if is_for_home else self._read(batch, keys)
@@ -176,6 +189,22 @@ class ExpertCache:
         if self._link and needed:
             self._link.compute_after(self._copies[needed[-1]][1])
             del self._copies[: needed[-1] + 1]
+
+    def survey(self) -> int | None:
+        """How many experts are absent, or None if the device could not fetch them by itself."""
+        reachable = self._host if self._is_reachable else None
+        return None if self._unfinished else self.ledger.survey(reachable)
+
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """After a `survey`, leave the cache to the device. This ends by waiting for it."""
+        if self._copies:
+            self._settle()
+        self._fetched_ahead.clear()
+        with self.ledger.lending():
+            yield
+        uses, misses, moved = self.ledger.counts()
+        self.traffic.update({USES: uses, HITS: uses - misses, Tier.RAM: moved})
 
     def time_link(self, scratch: Tensor) -> float | None:
         """Bytes a second, in copies of up to an expert's size. None without a link."""

@@ -23,6 +23,9 @@ class Link(Protocol):
     def pin(self, host: Tensor) -> bool:
         """Let copies read whole pages of RAM directly, until `close`. False if refused."""
 
+    def is_reachable(self, host: Tensor) -> bool:
+        """Whether kernels find pinned RAM at the host's own address."""
+
     def unpin(self, host: Tensor) -> None:
         """No copy from it is still queued."""
 
@@ -72,6 +75,12 @@ class CudaLink:
                 return False
         self._pinned[host.data_ptr()] = host
         return True
+
+    def is_reachable(self, host: Tensor) -> bool:
+        address, found = ctypes.c_void_p(host.data_ptr()), ctypes.c_void_p()
+        with self._in_context():
+            self._driver.cuMemHostGetDevicePointer_v2(ctypes.byref(found), address, 0)
+        return found.value == address.value
 
     def unpin(self, host: Tensor) -> None:
         with self._in_context():

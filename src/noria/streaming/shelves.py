@@ -35,6 +35,9 @@ class Heat:
         for key, amount in uses.items():
             self.values[key] += amount * self._weight
 
+    def note_all(self, uses: NDArray[np.int64]) -> None:
+        self.values[:-1] += uses * self._weight
+
 
 class Shelf:
     """One tier's slots of one size. Only the first `open` may be used."""
@@ -66,6 +69,13 @@ class Shelf:
         self.slot_of[self.holders[slot]] = NOWHERE
         self.slot_of[key], self.holders[slot], worth[slot] = slot, key, math.inf
         return True
+
+    def assign(self, slots: NDArray[np.int64], holders: NDArray[np.int64] | int) -> None:
+        self.holders[slots] = holders
+        slot_of = np.full(len(self.slot_of), NOWHERE)
+        slot_of[self.holders] = np.arange(len(self.holders))
+        slot_of[NOWHERE] = NOWHERE
+        self.slot_of = slot_of.tolist()
 
     def forget(self, key: int) -> None:
         if (slot := self.slot_of[key]) != NOWHERE:

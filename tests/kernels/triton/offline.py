@@ -13,7 +13,16 @@ from triton.backends.compiler import GPUTarget
 
 from noria.base.progress import silent
 from noria.formats.tensor_types import TYPES
-from noria.kernels.interface import Addends, Attention, ExpertKind, Limits, Matrix, Rows
+from noria.kernels.interface import (
+    Addends,
+    Attention,
+    Directory,
+    Errand,
+    ExpertKind,
+    Limits,
+    Matrix,
+    Rows,
+)
 from noria.kernels.pages import CacheTypes, PageLayout
 from noria.kernels.triton.backend import TritonBackend
 from noria.kernels.triton.compiling import compile_all
@@ -64,6 +73,11 @@ def work(backend):
             x.view(-1),
             Addends(x, one, one, one.astype(np.float32)),
         )
+    table, choices = numbers.long().view(-1), x[:1, :16].unflatten(1, (2, 2, 4))
+    for fetches in (False, True):
+        backend.chooser.choose(x[:1, :64].unflatten(1, (2, -1)), choices, 1.0, normalised=fetches)
+        errand = Errand(0, kind, Directory(table, table, table, 4096), fetches, x.view(-1), x, x)
+        backend.chooser.apply(x[:1], choices, errand, x[:1])
     backend.add(x[:4, :256], x[0, :256])
     for rows in (1, 32, 1024):
         backend.normed(x[:rows, :16384], x[0], 1e-5)

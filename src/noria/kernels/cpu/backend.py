@@ -32,6 +32,8 @@ class CpuOperand(NamedTuple):
 
 
 class CpuBackend:
+    chooser = None
+
     def __init__(
         self,
         limits: Limits,

@@ -20,8 +20,10 @@ from noria.kernels.triton import (
     experts,
     operands,
     products,
+    routing,
     tiles,
 )
+from noria.kernels.triton.chooser import TritonChooser
 from noria.kernels.triton.compiling import Launch, settle_cache_keys
 from noria.kernels.triton.decoders import DECODERS
 from noria.kernels.triton.grouped import GroupedProducts
@@ -44,7 +46,7 @@ class Woven(NamedTuple):
 
 class TritonBackend:
     def __init__(self, limits: Limits, device: torch.device, card: Card) -> None:
-        settle_cache_keys(decoders, products, operands, attention, elementwise, experts)
+        settle_cache_keys(decoders, products, operands, attention, elementwise, experts, routing)
         self._card, self._launch = card, Launcher(device)
         sizes = scratch_sizes(limits)
         self._operand = torch.zeros(sizes.operand // 2, dtype=torch.float16, device=device)
@@ -53,8 +55,10 @@ class TritonBackend:
         self._parts = self._slab.view(torch.float32)
         self._log_weights = torch.empty(sizes.log_weights // 4, device=device)
         self._grouped: GroupedProducts | None = None
+        self.chooser: TritonChooser | None = None
         if limits.used_experts:
             self._grouped = GroupedProducts(limits, card, self._launch, self._operand, self._extra)
+            self.chooser = TritonChooser(self._launch, self._grouped)
 
     def lookup(self, table: Matrix, ids: Tensor, scale: float, out: Tensor) -> None:
         self._launch(
@@ -175,7 +179,7 @@ class TritonBackend:
         return self._launch.rehearse(work)
 
     def close(self) -> None:
-        self._grouped = None
+        self._grouped = self.chooser = None
         self._operand = self._slab = self._extra = self._parts = torch.empty(0)
 
     def _layout(self, matrix: Matrix) -> tuple[int, int, int]:

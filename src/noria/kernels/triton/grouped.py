@@ -30,9 +30,7 @@ class _Shape(NamedTuple):
     """All that the launches for a board depend on."""
 
     kind: ExpertKind
-    tokens: int
-    int8: bool
-    is_tall: bool
+    method: tuple[int, bool, bool]
     tiles: int
     listed: int
     """The room for `sources`, after the tiles."""
@@ -47,13 +45,13 @@ class GroupedProducts:
         self._card, self._launch, self._operand, self._extra = card, launch, operand, extra
         self._most_tiles = max(limits.expert_rows // 8, limits.used_experts)
         self._used = limits.used_experts
-        size = self._most_tiles * _LINE + 4 * power_above(limits.expert_rows) + 2
+        size = self._most_tiles * _LINE + 4 * power_above(limits.expert_rows) + 6 * self._used + 4
         is_cuda = launch.device.type == "cuda"
         self._boards = torch.zeros(
             _BOARDS, round_up(size, 2), dtype=torch.int64, pin_memory=is_cuda
         ).unbind()
         self._writable = [board.numpy() for board in self._boards]
-        self._board = torch.zeros_like(self._boards[0], device=launch.device, pin_memory=False)
+        self.board = torch.zeros_like(self._boards[0], device=launch.device, pin_memory=False)
         self._replays = Replays(launch.capture, _GRAPHS)
         self._posted = 0
 
@@ -73,7 +71,8 @@ class GroupedProducts:
         wide: Tensor,
         addends: Addends | None,
     ) -> None:
-        tokens = tiles.expert_tokens(x.shape[0], kind.share)
+        method = self._method(x.shape[0], kind)
+        tokens = method[0]
         parts: list[Sequence[ExpertJob] | NDArray[np.int64]] = [jobs]
         most = self._used
         if tokens > 1 and jobs:
@@ -81,7 +80,7 @@ class GroupedProducts:
             rows = min(len(wide) // (2 * kind.hidden_width), len(self._operand) // widest)
             lines, most = _in_tiles(jobs, tokens, kind.width), min(rows // tokens, self._most_tiles)
             parts = [lines[start : start + most] for start in range(0, len(lines), most)]
-        listed, method = max(power_above(len(sources)), 2), self._method(x.shape[0], kind)
+        listed = max(power_above(len(sources)), 2)
         for part in parts:
             if self._posted == _BOARDS:
                 self.wait()
@@ -89,7 +88,7 @@ class GroupedProducts:
             count = min(max(power_above(len(part)), self._used), most) if len(part) else 0
             _write_tiles(board, part, count, sources)
             summed = _write_addends(board[count * _LINE + listed :], last) if last else 0
-            shape = _Shape(kind, tokens, *method, count, listed, summed)
+            shape = _Shape(kind, method, count, listed, summed)
             work = partial(self._launch_all, self._boards[self._posted], shape, x, wide, last)
             self._posted += 1
             if self._launch.is_rehearsing:
@@ -103,31 +102,25 @@ class GroupedProducts:
     ) -> None:
         start = shape.tiles * _LINE + shape.listed
         size = start + 3 * shape.summed + 1
-        self._launch(experts.upload, (math.ceil(size / _BLOCK),), board, self._board, size, _BLOCK)
+        self._launch(experts.upload, (math.ceil(size / _BLOCK),), board, self.board, size, _BLOCK)
         if shape.tiles:
-            self._multiply(x, wide, *shape[:5])
+            self.multiply(x, wide, shape.kind, shape.tiles)
         if addends:
-            into, width = addends.into, addends.into.shape[1]
-            grid = (shape.summed, math.ceil(width / _BLOCK))
-            self._launch(
-                experts.combine, grid, self._board[start:], into, into.stride(0), width, _BLOCK
-            )
+            self.combine(start, shape.summed, addends.into)
 
-    def _method(self, rows: int, kind: ExpertKind) -> tuple[bool, bool]:
-        """Whether experts take int8, and whether they have rows enough for the tallest tiles."""
+    def combine(self, start: int, lines: int, into: Tensor) -> None:
+        grid, width = (lines, math.ceil(into.shape[1] / _BLOCK)), into.shape[1]
+        self._launch(experts.combine, grid, self.board[start:], into, into.stride(0), width, _BLOCK)
+
+    def _method(self, rows: int, kind: ExpertKind) -> tuple[int, bool, bool]:
+        """The rows in a tile, whether they are int8, and whether to take the tallest tiles."""
         each = math.ceil(rows * kind.share)
-        return rows > 1 and self._card.method(each).int8, each > 32
+        int8 = rows > 1 and self._card.method(each).int8
+        return tiles.expert_tokens(rows, kind.share), int8, each > 32
 
-    def _multiply(
-        self,
-        x: Tensor,
-        wide: Tensor,
-        kind: ExpertKind,
-        tokens: int,
-        int8: bool,
-        is_tall: bool,
-        count: int,
-    ) -> None:
+    def multiply(self, x: Tensor, wide: Tensor, kind: ExpertKind, count: int) -> None:
+        """The first `count` tiles of the board."""
+        tokens, int8, is_tall = self._method(x.shape[0], kind)
         form = (operands.SHORTS if tokens == 1 else operands.OCTETS).value
         woven, hidden = (self._operand, self._extra, form, int8, _BLOCK), kind.hidden_width
 
@@ -137,7 +130,7 @@ class GroupedProducts:
         def product(roles: Sequence[int], outputs: int, inputs: int) -> None:
             type = kind.types[roles[0]]
             layout, decoder = self._launch.layout(type, inputs), DECODERS[type.name]
-            common = (self._board, roles[0], wide.data_ptr(), hidden, outputs, *layout)
+            common = (self.board, roles[0], wide.data_ptr(), hidden, outputs, *layout)
             if tokens == 1:
                 one = tiles.one_row(self._card, 2 * outputs, inputs, layout[1])
                 self._launch(
@@ -155,7 +148,7 @@ class GroupedProducts:
                 as_int8, *tile, num_warps=tile.splits * tile.warps,
             )  # fmt: skip
 
-        source = (self._board, x, x.stride(0), kind.width)
+        source = (self.board, x, x.stride(0), kind.width)
         self._launch(experts.gathered, grid(kind.width), *source, *woven, tokens)
         for _, roles in itertools.groupby((0, 1), kind.types.__getitem__):
             product(list(roles), hidden, kind.width)

@@ -1,0 +1,113 @@
+"""Kernels with which the device chooses experts, writes their board and fetches them by itself.
+
+`experts.py` describes a board, and `Directory` the tables.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from noria.kernels.triton.experts import BIASES, COUNT, FIRST, LINE, RESULTS
+
+_LEAST = constexpr(-3e38)
+_NO_KEY = constexpr(1 << 30)
+
+
+@triton.jit(do_not_specialize=["stride"])
+def choose(
+    logits: tensor, out: tensor, stride: tensor, scale: tensor, EXPERTS: constexpr,
+    USED: constexpr, NORMALISED: constexpr, WHOLE: constexpr, FEW: constexpr,
+) -> None:  # fmt: skip
+    row, router = tl.program_id(0), tl.program_id(1)
+    number, place = tl.arange(0, WHOLE), tl.arange(0, FEW)
+    left = tl.load(logits + row * stride + router * EXPERTS + number, number < EXPERTS)
+    # Even NaN must choose experts that exist, and each only once.
+    left = tl.where(number < EXPERTS, tl.where(left > _LEAST, left, _LEAST), -float("inf"))
+    best = tl.max(left, 0)
+    total = tl.sum(tl.exp(left - best), 0)
+    numbers, odds = tl.zeros([FEW], tl.float32), tl.zeros([FEW], tl.float32)
+    for rank in range(USED):
+        value = tl.max(left, 0)
+        chosen = tl.min(tl.where(left == value, number, WHOLE), 0)
+        numbers = tl.where(place == rank, chosen.to(tl.float32), numbers)
+        odds = tl.where(place == rank, tl.exp(value - best), odds)
+        left = tl.where(number == chosen, -float("inf"), left)
+    if NORMALISED:
+        total = tl.sum(odds, 0)
+    out += row * stride + router * 2 * USED + place
+    tl.store(out, numbers, place < USED)
+    tl.store(out + USED, odds * (scale / total), place < USED)
+
+
+@triton.jit
+def _lodge(key: tensor, home: tensor, entries: tensor, spares: tensor, FEW: constexpr) -> tensor:
+    """Give each absent key the next spare slot that this row does not need. Returns all homes."""
+    count, cursor, moved = tl.load(spares), tl.load(spares + 1), tl.load(spares + 2)
+    step, is_missed = tl.arange(0, 2 * FEW), home == 0
+    line = spares + 4 + 2 * ((cursor + step) % tl.maximum(count, 1))
+    address, holder = tl.load(line, step < count, 0), tl.load(line + 1, step < count, -1)
+    is_needed = tl.sum((holder[:, None] == key[None, :]).to(tl.int32), 1) > 0
+    free, missed = ((step < count) & ~is_needed).to(tl.int32), is_missed.to(tl.int32)
+    in_turn = tl.cumsum(free, 0)[:, None] == tl.cumsum(missed, 0)[None, :]
+    paired = tl.where(in_turn, free[:, None] * missed[None, :], 0)
+    is_taken = tl.sum(paired, 1) > 0
+    home += tl.sum(paired * address[:, None], 0)
+    tl.debug_barrier()
+    tl.store(entries + holder, 0, is_taken & (holder >= 0))
+    tl.store(entries + key, home, is_missed)
+    tl.store(line + 1, tl.sum(paired * key[None, :], 1), is_taken)
+    tl.store(spares + 1, cursor + tl.max(tl.where(is_taken, step + 1, 0), 0))
+    tl.store(spares + 2, moved + tl.sum(missed, 0))
+    return home
+
+
+@triton.jit(
+    do_not_specialize=[
+        "stride", "first_key", "keys", "biases", "bias_bytes", "results", "result_bytes",
+        "listed", "summed",
+    ]
+)  # fmt: skip
+def post(
+    board: tensor, choices: tensor, stride: tensor, first_key: tensor, keys: tensor,
+    entries: tensor, offsets: tensor, spares: tensor, moves: tensor,
+    biases: tl.int64, bias_bytes: tl.int64, results: tl.int64, result_bytes: tl.int64,
+    listed: tensor, summed: tensor, USED: constexpr, FEW: constexpr, FETCHES: constexpr,
+) -> None:  # fmt: skip
+    """A tile for each pair of a row and an expert. Only a single row `FETCHES`."""
+    row, place = tl.program_id(0), tl.arange(0, FEW)
+    inside, choices = place < USED, choices + row * stride + place
+    key = tl.where(inside, first_key + tl.load(choices, inside, 0).to(tl.int64), _NO_KEY)
+    weight = tl.load(choices + USED, inside, 0).to(tl.float64).to(tl.int64, bitcast=True)
+    home = tl.load(entries + key, inside, 1)
+    tl.atomic_add(entries + 2 * keys + key, 1, inside, sem="relaxed")
+    if FETCHES:
+        tl.store(moves + 2 * place, tl.load(entries + keys + key, home == 0, 0), inside)
+        home = _lodge(key, home, entries, spares, FEW)
+        tl.store(moves + 2 * place + 1, home, inside)
+    pair = row * USED + tl.sum((key[None, :] < key[:, None]).to(tl.int32), 1)
+    line, result = board + pair * LINE, results + pair.to(tl.int64) * result_bytes
+    for role in tl.static_range(3):
+        tl.store(line + role, home + tl.load(offsets + 3 * key + role, inside), inside)
+    tl.store(line + BIASES, biases + key * bias_bytes, inside)
+    tl.store(line + RESULTS, result, inside)
+    tl.store(line + FIRST, listed + row, inside)
+    tl.store(line + COUNT, 1, inside)
+    tl.store(board + listed + row, row)
+    line = board + summed + 3 * pair
+    tl.store(line, row, inside)
+    tl.store(line + 1, result, inside)
+    tl.store(line + 2, weight, inside)
+    tl.store(board + summed + 3 * USED * tl.num_programs(0), -1)
+
+
+@triton.jit
+def pull(moves: tensor, BLOCK: constexpr) -> None:
+    """A `BLOCK` of int64 in each slot that has a source in pinned RAM."""
+    source = tl.load(moves + 2 * tl.program_id(1))
+    if source == 0:
+        return
+    target = tl.load(moves + 2 * tl.program_id(1) + 1)
+    words: constexpr = tl.pointer_type(tl.int64)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(tl.multiple_of(source.to(words), 16) + at)
+    tl.store(tl.multiple_of(target.to(words), 16) + at, values)

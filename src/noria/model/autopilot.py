@@ -1,0 +1,61 @@
+"""Small passes in which the device chooses and fetches experts without waiting for the host.
+
+For a small expert, Python takes longer to order it than the link takes to move it.
+"""
+
+import time
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from torch import Tensor
+
+from noria.kernels.replays import Replays, Work
+from noria.model.dispatch import SMALL_EXPERT, Contest
+from noria.model.mixture import Mixture
+from noria.planning.plan import Plan
+from noria.streaming.experts import ExpertCache
+
+
+class Autopilot:
+    def __init__(self, plan: Plan, mixture: Mixture, cache: ExpertCache, replays: Replays) -> None:
+        self._plan, self._mixture, self._cache, self._replays = plan, mixture, cache, replays
+        self.contest = Contest()
+
+    def run(
+        self,
+        layers: range,
+        x: Tensor,
+        shape: Hashable,
+        up_to_choice: Callable[[int], None],
+        with_host: Work,
+    ) -> None:
+        """Run `layers` in the quicker way. Both give the same bits."""
+        alone = partial(self._run_alone, layers, x, shape, up_to_choice)
+        absent = self._cache.survey() if self._plan.may_route_alone(len(x)) else None
+        if absent == 0:
+            alone(fetches=False)
+        elif absent is None or len(x) > 1 or self._cache.size(0) >= SMALL_EXPERT:
+            with_host()
+        else:
+            start, is_alone = time.perf_counter(), self.contest.is_alone
+            alone(fetches=True) if is_alone else with_host()
+            self.contest.note((time.perf_counter() - start) / len(layers))
+
+    def _run_alone(
+        self,
+        layers: range,
+        x: Tensor,
+        shape: Hashable,
+        up_to_choice: Callable[[int], None],
+        *,
+        fetches: bool,
+    ) -> None:
+        def work() -> None:
+            for layer in layers:
+                up_to_choice(layer)
+                self._mixture.apply_alone(layer, x, fetches=fetches)
+
+        if not layers.start:
+            self._cache.begin_pass(is_long=False)
+        with self._cache.lending():
+            self._replays.run((layers, shape, fetches), work)

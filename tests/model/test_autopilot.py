@@ -1,0 +1,185 @@
+"""Passes in which the device finds experts alone. Without a GPU, Triton's interpreter runs them."""
+
+import random
+from contextlib import closing
+
+import numpy as np
+import pytest
+import synthetic
+import torch
+from support import running
+from support.links import BlockingLink
+
+from noria.base.units import MIB
+from noria.formats.config import Experts
+from noria.formats.tensor_types import TYPES
+from noria.kernels.devices import Cpu
+from noria.kernels.interface import Addends, Directory, Errand, ExpertKind, Limits
+from noria.kernels.triton import tiles
+from noria.kernels.triton.backend import TritonBackend
+from noria.model.autopilot import Autopilot
+from noria.model.dispatch import Contest
+from noria.model.loading import load_transformer
+from noria.model.mixture import Mixture
+from noria.model.routing import Choices, choose, route
+from noria.planning.placement import Tier
+from noria.planning.plan import Plan
+from noria.streaming.experts import HITS, USES
+from noria.streaming.link import CudaLink
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+CARD = tiles.Card(1, (tiles.Method(128, False, False),))
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    layers = 5 if HAS_GPU else 2
+    shape = synthetic.Shape(layers, 256, 256, 2, 1, tied=False, vocabulary=512, experts=6, used=3)
+    return synthetic.write(tmp_path_factory.mktemp("autopilot") / "small.gguf", shape)
+
+
+@pytest.fixture
+def plan(small, monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr(Cpu, "open", lambda _, limits, progress: backend_for(limits))
+        monkeypatch.setattr(tiles, "one_row", lambda *sizes: tiles.OneRowTile(256, 32))
+    return running.plan_for(small, device=DEVICE, ctx_size=128, no_cpu_experts=True)
+
+
+def backend_for(limits):
+    return TritonBackend(limits, torch.device(DEVICE), CARD)
+
+
+def loaded(plan):
+    return closing(
+        load_transformer(plan, link=None if HAS_GPU or plan.is_resident else BlockingLink())
+    )
+
+
+def logits_of(model, passes):
+    return torch.cat([running.chain_logits(model, tokens) for tokens in passes])
+
+
+def with_the_host(plan, passes, monkeypatch):
+    with monkeypatch.context() as patch, loaded(plan) as model:
+        patch.setattr(Plan, "may_route_alone", lambda *_: False)
+        return logits_of(model, passes)
+
+
+@pytest.mark.parametrize(("count", "used", "normalised"), [(8, 2, True), (40, 6, False)])
+def test_the_triton_choice_is_that_of_topk_and_softmax(count, used, normalised):
+    rows = torch.randn(3, 2 * count + 4 * used, generator=torch.Generator().manual_seed(0))
+    rows[2, : count - 1] = torch.tensor([torch.nan, -torch.inf]).repeat(count)[: count - 1]
+    rows = rows.to(DEVICE)
+    logits, out = rows[:, : 2 * count].view(3, 2, count), rows[:, 2 * count :].view(3, 2, 2, used)
+    backend = backend_for(Limits(1, 32, 1, 2, 0, used, 8))
+    backend.chooser.choose(logits, out, 0.5, normalised=normalised)
+    numbers, weights = choose(logits[:2].cpu(), Experts(count, used, normalised), 0.5)
+    assert np.array_equal(out[:2, :, 0].cpu(), numbers)
+    assert out[:2, :, 1].cpu().numpy() == pytest.approx(weights, rel=1e-5)
+    assert len(set(out[2, 0, 0].tolist()) & set(range(count))) == used
+
+
+def test_triton_alone_gives_several_rows_the_bits_that_the_host_gets():
+    rows, count, used, width = 2, 4, 2, 32
+    seeded, backend = (
+        torch.Generator().manual_seed(0),
+        backend_for(Limits(8, 32, 1, 2, 0, 2, 32, 32)),
+    )
+    x, slots, biases = (
+        torch.randn(*shape, generator=seeded).to(DEVICE)
+        for shape in ((rows, width + 8), (2 * count, 4, width * width), (2 * count, 3 * width))
+    )
+    slots /= 8
+    kind = ExpertKind((TYPES["F32"],) * 3, width, width, "clamped_swiglu", True, used / count)
+    choices = x[:, width:].view(rows, 2, 2, used)
+    choices[:, 0, 0] = torch.tensor([[3, 1], [1, 2]])
+    offsets, homes = [role * slots[0, 0].nbytes for role in range(3)], [s.data_ptr() for s in slots]
+    wide, results = torch.empty(64 * width, device=DEVICE), torch.empty(4, width, device=DEVICE)
+
+    both = choices.numpy(force=True)
+    routing = route(Choices(both[:, :1, 0].astype(int), both[:, :1, 1]), count, count)
+    jobs = [
+        (*np.add(homes[key], offsets), biases[key].data_ptr(), results[at].data_ptr(), at, pairs)
+        for key, at, pairs in routing.runs
+    ]
+    order, (expected, actual) = routing.rows.argsort(kind="stable"), x.new_ones(2, rows, width)
+    addresses = results.data_ptr() + results[0].nbytes * order
+    addends = Addends(expected, routing.rows[order], addresses, routing.weights[order])
+    backend.experts(x, routing.rows, jobs, kind, wide, addends)
+
+    entries = torch.tensor(homes + [0] * 4 * count, device=DEVICE)
+    directory = Directory(entries, torch.tensor([offsets] * 2 * count, device=DEVICE), entries, 0)
+    errand = Errand(count, kind, directory, False, wide, results, biases)
+    backend.chooser.apply(x, choices, errand, actual)
+    assert torch.equal(actual, expected)
+    assert expected.std() > 0.5
+    assert entries[-count:].tolist() == [0, 2, 1, 1]
+
+
+def test_resident_experts_need_no_host_on_triton(plan, monkeypatch):
+    passes = [[7], [9, 11]] * 4 if HAS_GPU else [[7]]
+    expected = with_the_host(plan, passes, monkeypatch)
+    monkeypatch.delattr(Mixture, "apply")
+    with loaded(plan) as model:
+        assert torch.equal(logits_of(model, passes), expected)
+        assert model.traffic[HITS] == model.traffic[USES] > 0
+
+
+@pytest.mark.parametrize("spare", [0, 500_000] if HAS_GPU else [500_000])
+def test_triton_and_the_host_take_turns_with_one_cache(plan, spare, monkeypatch):
+    passes = [[token] for token in random.Random(spare).choices(range(512), k=80 if HAS_GPU else 4)]
+    cached, turns = running.squeezed(plan, spare, 9 * MIB), []
+    with loaded(cached) as model:
+        logits = []
+        for tokens in passes:
+            turns.append(model.lead.autopilot.contest.is_alone)
+            model.traffic.clear()
+            logits.append(running.chain_logits(model, tokens))
+            misses = model.traffic[USES] - model.traffic[HITS]
+            sizes = [model.lead.weights.experts.size(key) for key in (0, -1)]
+            if turns[-1]:
+                assert misses * min(sizes) <= model.traffic[Tier.RAM] <= misses * max(sizes)
+                assert model.traffic[USES] == 3 * len(plan.layout.experts)
+    assert turns[:4] == [True, False, True, False]
+    assert torch.equal(torch.cat(logits), with_the_host(plan, passes, monkeypatch))
+
+
+def test_an_interrupted_triton_pass_leaves_no_wrong_expert_behind(plan, monkeypatch):
+    apply_alone = Mixture.apply_alone
+
+    def interrupted(*arguments, **options):
+        apply_alone(*arguments, **options)
+        raise KeyboardInterrupt
+
+    expected = with_the_host(plan, [[3], [5]], monkeypatch)
+    with loaded(running.squeezed(plan, 0, 9 * MIB)) as model:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Mixture, "apply_alone", interrupted)
+            running.chain_logits(model, [5])
+        assert torch.equal(logits_of(model, [[3], [5]]), expected)
+
+
+@pytest.mark.parametrize("obstacle", ["on disk", "not mapped"])
+def test_triton_leaves_to_the_host_what_it_cannot_reach(plan, obstacle, monkeypatch):
+    monkeypatch.setattr(Autopilot, "_run_alone", lambda *_, **__: pytest.fail("it ran alone"))
+    for link in (BlockingLink, CudaLink) if obstacle == "not mapped" else ():
+        monkeypatch.setattr(link, "is_reachable", lambda *_: False)
+    with loaded(running.squeezed(plan, 0, 0 if obstacle == "on disk" else 9 * MIB)) as model:
+        assert running.chain_logits(model, [3]).isfinite().all()
+
+
+@pytest.mark.parametrize("ratio", [0.6, 1.5])
+def test_the_quicker_way_wins_and_the_other_is_tried_again(ratio):
+    rng, contest = random.Random(0), Contest()
+
+    def share_alone(ratio, passes):
+        turns = []
+        for _ in range(passes):
+            turns.append(contest.is_alone)
+            contest.note(rng.uniform(0.8, 1.2) * (ratio if contest.is_alone else 1))
+        return sum(turns[passes // 2 :]) / (passes // 2)
+
+    assert share_alone(ratio, 24) == (ratio < 1)
+    assert share_alone(1 / ratio, 400) == pytest.approx(float(ratio > 1), abs=0.03)
