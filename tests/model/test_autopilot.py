@@ -17,8 +17,8 @@ from noria.kernels.devices import Cpu
 from noria.kernels.interface import Addends, Directory, Errand, ExpertKind, Limits
 from noria.kernels.triton import tiles
 from noria.kernels.triton.backend import TritonBackend
-from noria.model.autopilot import Autopilot
-from noria.model.dispatch import Contest
+from noria.model.autopilot import Autopilot, Way
+from noria.model.contest import Contest
 from noria.model.loading import load_transformer
 from noria.model.mixture import Mixture
 from noria.model.routing import Choices, choose, route
@@ -96,7 +96,7 @@ def test_triton_alone_gives_several_rows_the_bits_that_the_host_gets():
     choices = x[:, width:].view(rows, 2, 2, used)
     choices[:, 0, 0] = torch.tensor([[3, 1], [1, 2]])
     offsets, homes = [role * slots[0, 0].nbytes for role in range(3)], [s.data_ptr() for s in slots]
-    wide, results = torch.empty(64 * width, device=DEVICE), torch.empty(4, width, device=DEVICE)
+    wide, results = torch.zeros(64 * width, device=DEVICE), torch.empty(4, width, device=DEVICE)
 
     both = choices.numpy(force=True)
     routing = route(Choices(both[:, :1, 0].astype(int), both[:, :1, 1]), count, count)
@@ -134,7 +134,7 @@ def test_triton_and_the_host_take_turns_with_one_cache(plan, spare, monkeypatch)
     with loaded(cached) as model:
         logits = []
         for tokens in passes:
-            turns.append(model.lead.autopilot.contest.is_alone)
+            turns.append(model.lead.autopilot.contest.way is Way.ALONE)
             model.traffic.clear()
             logits.append(running.chain_logits(model, tokens))
             misses = model.traffic[USES] - model.traffic[HITS]
@@ -170,16 +170,19 @@ def test_triton_leaves_to_the_host_what_it_cannot_reach(plan, obstacle, monkeypa
         assert running.chain_logits(model, [3]).isfinite().all()
 
 
-@pytest.mark.parametrize("ratio", [0.6, 1.5])
-def test_the_quicker_way_wins_and_the_other_is_tried_again(ratio):
-    rng, contest = random.Random(0), Contest()
+@pytest.mark.parametrize("best", "abc")
+def test_the_quickest_way_wins_and_the_others_are_tried_again(best):
+    rng, contest = random.Random(0), Contest("abc")
 
-    def share_alone(ratio, passes):
-        turns = []
+    def later_share(quickest, passes):
+        ways = []
         for _ in range(passes):
-            turns.append(contest.is_alone)
-            contest.note(rng.uniform(0.8, 1.2) * (ratio if contest.is_alone else 1))
-        return sum(turns[passes // 2 :]) / (passes // 2)
+            ways.append(contest.way)
+            capturing = 50 * (len(ways) < 7 and contest.way == best)
+            contest.note(
+                rng.uniform(0.8, 1.2) * (1 if contest.way == quickest else 1.5) + capturing
+            )
+        return ways[passes // 2 :].count(quickest) / (passes // 2)
 
-    assert share_alone(ratio, 24) == (ratio < 1)
-    assert share_alone(1 / ratio, 400) == pytest.approx(float(ratio > 1), abs=0.03)
+    assert later_share(best, 30) == 1
+    assert 0.95 < later_share("b" if best == "a" else "a", 600) < 1

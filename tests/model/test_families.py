@@ -7,7 +7,9 @@ import torch
 import transformers
 from support import llama_cpp, running, tiny, tiny_adapter
 
-TOKENS = torch.randint(tiny.VOCABULARY_SIZE, (90,), generator=torch.Generator().manual_seed(0))
+SEEDED = torch.Generator().manual_seed(0)
+TOKENS = tuple(torch.randint(tiny.VOCABULARY_SIZE, (90,), generator=SEEDED).tolist())
+NEAR_TIE = 0.005
 TOLERANCE = 0.01
 """Of the logits' deviation, at any one position. The cache holds keys and values in fp16."""
 
@@ -65,10 +67,28 @@ def in_format(request):
     return request.getfixturevalue("as_gguf").get if request.param == "gguf" else lambda path: path
 
 
+def reference_model(base):
+    return transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+
+
+def without_ties(base):
+    """Tokens for which no router nearly ties, since a GPU's rounding may then choose otherwise."""
+    model, tokens = reference_model(base), torch.tensor(TOKENS)
+    while used := getattr(model.config, "num_experts_per_tok", 0):
+        with torch.inference_mode():
+            routers = model(tokens[None], output_router_logits=True).router_logits
+        best = torch.stack(routers).topk(used + 1).values
+        ties = (best[..., -2] - best[..., -1] < NEAR_TIE).any(0).nonzero()
+        if not len(ties):
+            break
+        tokens[ties[0]] = (tokens[ties[0]] + 1) % tiny.VOCABULARY_SIZE
+    return tuple(tokens.tolist())
+
+
 @functools.cache
-def expected(base, *adapters):
+def expected(base, *adapters, tokens=TOKENS):
     """`adapters` are pairs of a PEFT folder and its scale."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+    model = reference_model(base)
     for index, (adapter, _) in enumerate(adapters):
         model.load_adapter(str(adapter), adapter_name=f"a{index}")
     if adapters:
@@ -78,7 +98,7 @@ def expected(base, *adapters):
             if hasattr(module, "set_scale"):
                 module.set_scale(f"a{index}", scale)
     with torch.inference_mode():
-        return model(TOKENS[None]).logits[0]
+        return model(torch.tensor([tokens])).logits[0]
 
 
 def errors(logits, reference):
@@ -89,18 +109,22 @@ def error(logits, reference):
     return errors(logits, reference).max().item()
 
 
-def ours(path, **options):
-    return running.logits(path, TOKENS.tolist(), ctx_size=256, **options).cpu()
+def ours(path, tokens=TOKENS, **options):
+    return running.logits(path, tokens, ctx_size=256, **options).cpu()
 
 
 @pytest.mark.parametrize("case", BOTH_FORMATS)
 def test_logits_match_transformers(case, in_format):
-    assert error(ours(in_format(folder(case))), expected(folder(case))) < TOLERANCE
+    base = folder(case)
+    tokens = without_ties(base)
+    assert error(ours(in_format(base), tokens), expected(base, tokens=tokens)) < TOLERANCE
 
 
 @pytest.mark.parametrize("case", SAFETENSORS_ONLY)
 def test_settings_that_only_a_folder_has_match_transformers(case):
-    assert error(ours(folder(case)), expected(folder(case))) < TOLERANCE
+    base = folder(case)
+    tokens = without_ties(base)
+    assert error(ours(base, tokens), expected(base, tokens=tokens)) < TOLERANCE
 
 
 def test_mxfp4_experts_match_transformers(in_format):

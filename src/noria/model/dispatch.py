@@ -1,16 +1,13 @@
 """What the link and the CPU each do about missed experts. A pure policy over estimated times."""
 
 import math
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import median
 
 DEVICE_TAIL = 100e-6
 """Seconds from the arrival of a layer's last expert to the next layer's choice."""
 SMALL_EXPERT = 16e6
 """Bytes below which ordering an expert, or a disk's first byte, takes as long as moving it."""
-_WARM_UPS, _FIRST_TURNS, _REMATCH = 4, 10, 64
 
 
 def _nudged(estimate: float, ratio: float) -> float:
@@ -34,14 +31,16 @@ class Dispatcher:
     _arrival: float = 0.0
     _cpu_seconds: float = 0.0
 
-    def divide(self, now: float, size: int, misses: Iterable[tuple[int, int]]) -> list[int]:
+    def divide(
+        self, now: float, size: int, misses: Iterable[tuple[int, int]], *, cpu_may_help: bool = True
+    ) -> list[int]:
         """Of (key, rows), the keys that the CPU would finish sooner. The link takes the others."""
         self._now, self._link_free, self._cpu_seconds = now, max(self._link_free, now), 0.0
         for_cpu = []
         for key, rows in sorted(misses, key=lambda miss: miss[1]):
             by_link = self._link_free + size / self.link_rate
             own = size / self.cpu_rate * (1 + self.row_cost * (rows - 1)) if self.cpu_rate else 0
-            if own and self._host_free + own < by_link:
+            if own and cpu_may_help and self._host_free + own < by_link:
                 self._cpu_seconds += own
                 for_cpu.append(key)
             else:
@@ -77,26 +76,3 @@ class Dispatcher:
     @property
     def _host_free(self) -> float:
         return self._now + self.host_seconds + self._cpu_seconds
-
-
-class Contest:
-    """Whether the device is quicker alone, or with the host's guesses and the CPU's help.
-
-    Misses come and go with the text, so only neighbouring passes are compared.
-    """
-
-    def __init__(self) -> None:
-        self.is_alone = True
-        """For the next pass."""
-        self._passes, self._was_alone, self._seconds = 0, False, 0.0
-        self._ratios: deque[float] = deque(maxlen=7)
-
-    def note(self, seconds: float) -> None:
-        if self._passes > _WARM_UPS and self.is_alone != self._was_alone:
-            ratio = seconds / self._seconds
-            self._ratios.append(ratio if self.is_alone else 1 / ratio)
-        self._passes, self._was_alone, self._seconds = self._passes + 1, self.is_alone, seconds
-        if self._passes < _FIRST_TURNS:
-            self.is_alone = not self.is_alone
-        else:
-            self.is_alone = (median(self._ratios) < 1) != (self._passes % _REMATCH == 0)

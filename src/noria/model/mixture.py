@@ -107,7 +107,7 @@ class Mixture:
         errand = Errand(key, self._kinds[layer], directory, fetches, home.wide, *home.buffers)
         home.backend.chooser.apply(views.routed, views.choices, errand, x)
 
-    def apply(self, layer: int, x: Tensor) -> None:
+    def apply(self, layer: int, x: Tensor, *, cpu_may_help: bool) -> None:
         """Add the experts' results to `x`, for the rows in `routed`."""
         rows, count, cache = x.shape[0], self._experts.count, self._cache
         routed, mirror, _, _, for_host = self._views_of(rows, layer)
@@ -126,7 +126,7 @@ class Mixture:
             if first:
                 self._home.backend.wait()
             wave = routing.runs[first : first + most]
-            for_cpu = self._fetch(wave, routing, rows)
+            for_cpu = self._fetch(wave, routing, rows, cpu_may_help)
             is_reading = cache.is_reading
             is_waiting = is_reading or bool(self.dispatcher and self.dispatcher.has_time_to_wait)
             if self.dispatcher and first + most >= len(routing.runs):
@@ -156,7 +156,7 @@ class Mixture:
         if self._cpu:
             self._cpu.backend.close()
 
-    def _fetch(self, wave: list[Run], routing: Routing, rows: int) -> list[int]:
+    def _fetch(self, wave: list[Run], routing: Routing, rows: int, cpu_may_help: bool) -> list[int]:
         """Set absent experts moving, but for those that are left to the CPU."""
         cache, dispatcher, keys = self._cache, self.dispatcher, [run.key for run in wave]
         absent = cache.absent(keys)
@@ -164,9 +164,9 @@ class Mixture:
             cache.request(absent, keys)
             return []
         size, in_ram = cache.size(keys[0]), set(filter(cache.is_in_ram, absent))
-        may_help = rows <= FEW_ROWS and len(routing.rows) <= self._plan.capacity.expert_pairs
-        misses = [(run.key, run.pairs) for run in wave if run.key in in_ram] if may_help else []
-        for_cpu = dispatcher.divide(time.perf_counter(), size, misses)
+        are_few = rows <= FEW_ROWS and len(routing.rows) <= self._plan.capacity.expert_pairs
+        misses = [(run.key, run.pairs) for run in wave if run.key in in_ram] if are_few else []
+        for_cpu = dispatcher.divide(time.perf_counter(), size, misses, cpu_may_help=cpu_may_help)
         cache.request([key for key in absent if key not in for_cpu], keys, routing.guesses)
         return for_cpu
 

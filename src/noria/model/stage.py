@@ -190,7 +190,7 @@ class LocalStage:
                 self._layers.route(layer, routers, x, mixture.routed[chunk.first_row :][: len(x)])
             mixture.choose(layer, len(self.x))
 
-        def with_host() -> None:
+        def with_host(cpu_may_help: bool) -> None:
             for layer in layers:
                 if shape:
                     self._replays.run((layer, shape), partial(up_to_choice, layer))
@@ -198,14 +198,14 @@ class LocalStage:
                     up_to_choice(layer)
                 if advance:
                     advance(1)
-                mixture.apply(layer, self.x)
+                mixture.apply(layer, self.x, cpu_may_help=cpu_may_help)
                 if advance:
                     advance(1)
 
         if shape and self.autopilot:
             self.autopilot.run(layers, self.x, shape, up_to_choice, with_host)
         else:
-            with_host()
+            with_host(cpu_may_help=True)
 
     def _embedding(self, chunk: Chunk) -> tuple[Matrix, Tensor]:
         """A table on the device, and the rows of it that the chunk needs."""

@@ -39,6 +39,7 @@ class TritonChooser:
             used, power_above(used), fetches, num_warps=1,
         )  # fmt: skip
         if fetches:
-            self._launch(routing.pull, (slot_bytes // 8 // _PAGE_WORDS, used), moves, _PAGE_WORDS)
+            grid = (slot_bytes // 8 // _PAGE_WORDS, used)
+            self._launch(routing.pull, grid, moves, _PAGE_WORDS, num_warps=1)
         self._products.multiply(x, wide, kind, rows * used)
         self._products.combine(summed, rows * used, into)
