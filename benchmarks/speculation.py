@@ -143,9 +143,10 @@ def clock(args: argparse.Namespace, folder: Path) -> None:
     """Each answer starts from a fresh load, and drafters take turns in case the machine drifts."""
     drafts = ["none", "auto", *([scrambled(args.draft, folder)] if args.draft else [])]
     seconds, tokens = dict.fromkeys(drafts, 0.0), {draft: [] for draft in drafts}
+    budget = {"ram": args.ram, "vram": args.vram, "device": args.device}
     compiling = {"prompt": PROMPTS[0]["prompt"], "kind": "untimed"}
     for prompt, draft in itertools.product([compiling, *PROMPTS[:-1][: args.prompts]], drafts):
-        with noria.load(args.target, draft=draft, ram=args.ram, device=args.device) as model:
+        with noria.load(args.target, draft=draft, **budget) as model:
             start, count = time.perf_counter(), 12 if prompt is compiling else TOKENS
             answer = model.generate(prompt["prompt"], max_tokens=count, seed=0, raw=args.raw)
             if prompt is not compiling:
@@ -166,6 +167,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--nodes", type=int, nargs="+", default=[16, 64, 256], help="for passes")
     parser.add_argument("--ram", help="for clock")
+    parser.add_argument("--vram", help="for clock")
     parser.add_argument("--prompts", type=int, help="for clock: only the first so many")
     parser.add_argument("--raw", action="store_true", help="for clock: with no chat template")
     args = parser.parse_args()

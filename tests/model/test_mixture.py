@@ -80,6 +80,19 @@ def test_a_cpu_reads_only_chosen_experts_and_each_once_a_pass(with_experts, rows
     assert len(set(chosen)) == len(chosen) > 0
 
 
+def test_resident_experts_are_multiplied_together_however_little_ram_there_is(with_experts):
+    plan = running.plan_for(with_experts, device="cpu", ctx_size=256)
+    with closing(
+        load_transformer(running.squeezed(plan, 99 * MIB, 0), link=BlockingLink())
+    ) as model:
+        backend, calls = model.lead.backend, []
+        multiply = backend.experts
+        backend.experts = lambda *arguments: (calls.append(len(arguments[2])), multiply(*arguments))
+        running.chain_logits(model, range(30))
+        assert model.lead.weights.experts.most_at_once(0) == 2
+    assert len(list(filter(None, calls))) == len(plan.layout.experts)
+
+
 @pytest.mark.parametrize("has_link", [False, True])
 def test_a_failed_read_leaves_no_half_of_an_expert_behind(with_experts, has_link, monkeypatch):
     plan = running.plan_for(with_experts, device="cpu", ctx_size=256)

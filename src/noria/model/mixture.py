@@ -122,6 +122,8 @@ class Mixture:
         weight = min(MOST_COUNTED_ROWS / rows, 1)
         cache.note({run.key: run.pairs * weight for run in routing.runs})
         most = cache.most_at_once(layer * count)
+        if most < len(routing.runs) and not cache.absent([run.key for run in routing.runs]):
+            most = len(routing.runs)
         for first in range(0, len(routing.runs), most):
             if first:
                 self._home.backend.wait()

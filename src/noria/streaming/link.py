@@ -11,6 +11,10 @@ from torch import Tensor
 from noria.base.errors import NoriaError
 from noria.kernels.devices import Device, Gpu
 
+_LEAST_BATCH = 12
+"""A batch costs the host as much as this many copies, and leaves no gaps on the link."""
+_NOT_SUPPORTED = 801
+
 
 class Event(Protocol):
     def synchronize(self) -> None:
@@ -32,7 +36,8 @@ class Link(Protocol):
     def copy(self, target: Tensor, source: Tensor) -> None:
         """Queue a copy of bytes from RAM, or back to it."""
 
-    def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None: ...
+    def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """In any order."""
 
     def copied(self) -> Event:
         """Mark the copies queued so far."""
@@ -57,6 +62,7 @@ class CudaLink:
         # The driver, unlike the runtime, leaves no last error behind for torch to trip over.
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._driver.cuMemcpyAsync.argtypes = [ctypes.c_uint64] * 4
+        self._has_batches = hasattr(self._driver, "cuMemcpyBatchAsync_v2")  # Since CUDA 13
         self._context = ctypes.c_void_p()
         self._driver.cuStreamGetCtx(
             ctypes.c_void_p(self._copies.cuda_stream), ctypes.byref(self._context)
@@ -93,13 +99,13 @@ class CudaLink:
     def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """torch would take longer to queue a small expert than the link takes to move it."""
         copy, stream = self._driver.cuMemcpyAsync, self._copies.cuda_stream
+        sizes = [source.nbytes for source in sources]
+        assert sizes == [target.nbytes for target in targets]
+        jobs = [each.data_ptr() for each in targets], [each.data_ptr() for each in sources], sizes
         with self._in_context():
-            for target, source in zip(targets, sources, strict=True):
-                assert target.nbytes == source.nbytes
-                if code := copy(target.data_ptr(), source.data_ptr(), source.nbytes, stream):
-                    raise NoriaError(
-                        f"a copy to the GPU failed with CUDA error {code}. Start again."
-                    )
+            if len(sizes) < _LEAST_BATCH or not self._copy_batch(*jobs):
+                for job in zip(*jobs, strict=True):
+                    _check(copy(*job, stream))
 
     def copied(self) -> Event:
         event = torch.cuda.Event(blocking=True)
@@ -120,6 +126,19 @@ class CudaLink:
         for host in list(self._pinned.values()):
             self.unpin(host)
 
+    def _copy_batch(self, *columns: list[int]) -> bool:
+        """Of targets, sources and sizes. False if the driver takes no batches."""
+        if self._has_batches:
+            count, in_stream_order = len(columns[0]), (ctypes.c_int * 6)(1)
+            code = self._driver.cuMemcpyBatchAsync_v2(
+                *((ctypes.c_uint64 * count)(*each) for each in columns), ctypes.c_size_t(count),
+                in_stream_order, (ctypes.c_size_t * 1)(0), ctypes.c_size_t(1),
+                ctypes.c_void_p(self._copies.cuda_stream),
+            )  # fmt: skip
+            self._has_batches = code != _NOT_SUPPORTED
+            _check(code if self._has_batches else 0)
+        return self._has_batches
+
     @contextmanager
     def _in_context(self) -> Iterator[None]:
         """This GPU's context, whichever thread calls."""
@@ -128,6 +147,11 @@ class CudaLink:
             yield
         finally:
             self._driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+def _check(code: int) -> None:
+    if code:
+        raise NoriaError(f"a copy to the GPU failed with CUDA error {code}. Start again.")
 
 
 def open_link(device: Device) -> Link | None:
