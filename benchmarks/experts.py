@@ -40,7 +40,9 @@ def ours(path: Path) -> dict[str, Any]:
     tokens = int(min(20e9 / from_disk, 32)) if from_disk else 64
     with closing(load_transformer(plan)) as model:
         dispatcher = model.lead.mixture.dispatcher
-        results = {"prompt": measure_pass(model, PROMPT, 0, 1, all_logits=False)}
+        results = {
+            "prompt": measure_pass(model, PROMPT, 0, 1 if from_disk else 5, all_logits=False)
+        }
         measure_pass(model, 1, 0, 2 if from_disk else 16, seed=1)
         results["decode"] = measure_pass(model, 1, 0, tokens, seed=2)
         model.lead.autopilot = None

@@ -173,7 +173,7 @@ def test_norm_and_add_in_place(rig):
     ("rows", "counts", "types", "biased"),
     [
         (1, [1, 1], "Q4_0 Q4_0 Q8_0", False),
-        (1, [1, 1], "MXFP4 F16 MXFP4", True),
+        (1, [1, 1, 1], "MXFP4 F16 MXFP4", True),
         (3, [3, 1], "Q4_0 Q4_0 Q8_0", True),
         (80, [33, 1], "Q8_0 Q8_0 Q8_0", False),
     ],

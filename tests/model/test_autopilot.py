@@ -2,6 +2,7 @@
 
 import random
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,8 +18,10 @@ from noria.kernels.devices import Cpu
 from noria.kernels.interface import Addends, Directory, Errand, ExpertKind, Limits
 from noria.kernels.triton import tiles
 from noria.kernels.triton.backend import TritonBackend
+from noria.kernels.triton.chooser import TritonChooser
 from noria.model.autopilot import Autopilot, Way
 from noria.model.contest import Contest
+from noria.model.dispatch import Dispatcher
 from noria.model.loading import load_transformer
 from noria.model.mixture import Mixture
 from noria.model.routing import Choices, choose, route
@@ -29,6 +32,7 @@ from noria.streaming.link import CudaLink
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
+OPEN_CPU = Cpu.open
 CARD = tiles.Card(1, (tiles.Method(128, False, False),))
 
 
@@ -111,8 +115,8 @@ def test_triton_alone_gives_several_rows_the_bits_that_the_host_gets():
 
     entries = torch.tensor(homes + [0] * 4 * count, device=DEVICE)
     directory = Directory(entries, torch.tensor([offsets] * 2 * count, device=DEVICE), entries, 0)
-    errand = Errand(count, kind, directory, False, wide, results, biases)
-    backend.chooser.apply(x, choices, errand, actual)
+    errand = Errand(x, choices, count, kind, directory, False, wide, results, biases)
+    backend.chooser.post(errand), backend.chooser.multiply(errand), backend.chooser.combine(actual)
     assert torch.equal(actual, expected)
     assert expected.std() > 0.5
     assert entries[-count:].tolist() == [0, 2, 1, 1]
@@ -146,17 +150,35 @@ def test_triton_and_the_host_take_turns_with_one_cache(plan, spare, monkeypatch)
     assert torch.equal(torch.cat(logits), with_the_host(plan, passes, monkeypatch))
 
 
-def test_an_interrupted_triton_pass_leaves_no_wrong_expert_behind(plan, monkeypatch):
-    apply_alone = Mixture.apply_alone
+@pytest.mark.parametrize("cpu_rate", [1e9, 1e12] if HAS_GPU else [1e12])
+def test_triton_hands_some_misses_over_to_the_cpu(plan, cpu_rate, monkeypatch):
+    passes = [[token] for token in random.Random(0).choices(range(512), k=60 if HAS_GPU else 2)]
+    expected, taken, opening = with_the_host(plan, passes, monkeypatch), [], Cpu.open
+    backends = iter([opening, OPEN_CPU][HAS_GPU:])
+    monkeypatch.setattr(Cpu, "open", lambda *arguments: next(backends)(*arguments))
+    monkeypatch.setattr(Contest, "note", lambda *_: None)
+    monkeypatch.setattr(Dispatcher, "note_cpu_rate", lambda _, rate: taken.append(rate))
+    with loaded(replace(running.squeezed(plan, 0, 9 * MIB), cpu_experts=True)) as model:
+        dispatcher = model.lead.mixture.dispatcher
+        dispatcher.link_rate, dispatcher.cpu_rate = 1e9, cpu_rate
+        logits, traffic = logits_of(model, passes), model.traffic
+        fetched = traffic[Tier.RAM] / min(map(model.lead.weights.experts.size, (0, -1)))
+    assert 0 < fetched <= traffic[USES] - traffic[HITS] - len(taken) / 2
+    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
+    assert 0 < errors.quantile(0.9) < 0.02
 
-    def interrupted(*arguments, **options):
-        apply_alone(*arguments, **options)
+
+def test_an_interrupted_triton_pass_leaves_no_wrong_expert_behind(plan, monkeypatch):
+    combine = TritonChooser.combine
+
+    def interrupted(*arguments):
+        combine(*arguments)
         raise KeyboardInterrupt
 
     expected = with_the_host(plan, [[3], [5]], monkeypatch)
     with loaded(running.squeezed(plan, 0, 9 * MIB)) as model:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Mixture, "apply_alone", interrupted)
+            patch.setattr(TritonChooser, "combine", interrupted)
             running.chain_logits(model, [5])
         assert torch.equal(logits_of(model, [[3], [5]]), expected)
 

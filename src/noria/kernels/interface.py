@@ -130,14 +130,30 @@ class Directory(NamedTuple):
     offsets: "Tensor"
     """`[keys, 3]`: where gate, up and down lie in a slot"""
     spares: "Tensor"
-    """`count, cursor, experts fetched, 0`; then `address, key or -1` for each slot that may be
-    given away, in that order and round again. There are at least as many as a row uses."""
+    """`count, cursor, experts fetched, experts left to the CPU`; then `address, key or -1` for each
+    slot that may be given away, in that order and round again. They are enough for one row."""
     slot_bytes: int
 
 
-class Errand(NamedTuple):
-    """One layer's experts, and the buffers for them."""
+class Handover(NamedTuple):
+    """How a single row leaves some of its absent experts to the CPU. All in `shared` memory."""
 
+    quotas: "Tensor"
+    """int64 `[used + 1]`: how many to leave, for each count of absent ones"""
+    keys: "Tensor"
+    """int64 `[used]`, from the device: its choices in rising order, with -1 for those it keeps"""
+    x: "Tensor"
+    """The row, from the device."""
+    results: "Tensor"
+    """`[used, width]`, from the CPU, in the order of `keys`"""
+
+
+class Errand(NamedTuple):
+    """One layer's experts, for the rows `x`, and the buffers for them."""
+
+    x: "Tensor"
+    choices: "Tensor"
+    """Only the first router's count."""
     first_key: int
     kind: ExpertKind
     directory: Directory
@@ -147,10 +163,14 @@ class Errand(NamedTuple):
     results: "Tensor"
     biases: "Tensor | None"
     """fp32 `[keys, gate + up + down]`"""
+    handover: Handover | None = None
 
 
 class Chooser(Protocol):
-    """What a device does about experts without the host. Both calls can be captured."""
+    """What a device does about experts without the host. All but `mark` can be captured.
+
+    `post`, `multiply` and `combine` in turn give the bits of `Backend.experts`.
+    """
 
     def choose(self, logits: "Tensor", out: "Tensor", scale: float, *, normalised: bool) -> None:
         """From `[rows, routers, experts]` to `[rows, routers, 2, used]`, with one row stride.
@@ -158,8 +178,17 @@ class Chooser(Protocol):
         Those are the numbers of the likeliest experts, best first, and `scale` times their softmax.
         """
 
-    def apply(self, x: "Tensor", choices: "Tensor", errand: Errand, into: "Tensor") -> None:
-        """Add what the first router's `choices` make of `x`, with the bits of `Backend.experts`."""
+    def post(self, errand: Errand) -> None:
+        """Find the chosen experts, give slots to absent ones, and fill in the handover."""
+
+    def mark(self) -> Callable[[], None]:
+        """The function waits for what has been launched so far."""
+
+    def multiply(self, errand: Errand) -> None:
+        """Fetch and multiply what was posted. Errands of one kind and size are alike for this."""
+
+    def combine(self, into: "Tensor") -> None:
+        """Add the results, the CPU's among them."""
 
 
 class Backend(Protocol[Operand]):

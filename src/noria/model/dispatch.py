@@ -31,16 +31,27 @@ class Dispatcher:
     _arrival: float = 0.0
     _cpu_seconds: float = 0.0
 
-    def divide(
-        self, now: float, size: int, misses: Iterable[tuple[int, int]], *, cpu_may_help: bool = True
-    ) -> list[int]:
+    def quotas(self, used: int) -> list[int]:
+        """For each count of one row's misses, how many the CPU takes while the link moves the rest.
+
+        The link takes at least one, or the cache would never learn.
+        """
+        if not self.cpu_rate:
+            return [0] * (used + 1)
+        slower = self.link_rate / self.cpu_rate
+        return [
+            min(range(max(missed, 1)), key=lambda n: max(n * slower, missed - n))
+            for missed in range(used + 1)
+        ]
+
+    def divide(self, now: float, size: int, misses: Iterable[tuple[int, int]]) -> list[int]:
         """Of (key, rows), the keys that the CPU would finish sooner. The link takes the others."""
         self._now, self._link_free, self._cpu_seconds = now, max(self._link_free, now), 0.0
         for_cpu = []
         for key, rows in sorted(misses, key=lambda miss: miss[1]):
             by_link = self._link_free + size / self.link_rate
             own = size / self.cpu_rate * (1 + self.row_cost * (rows - 1)) if self.cpu_rate else 0
-            if own and cpu_may_help and self._host_free + own < by_link:
+            if own and self._host_free + own < by_link:
                 self._cpu_seconds += own
                 for_cpu.append(key)
             else:
@@ -66,8 +77,12 @@ class Dispatcher:
 
     def note_cpu_seconds(self, seconds: float) -> None:
         assert self.cpu_rate
-        self.cpu_rate = _nudged(self.cpu_rate, self._cpu_seconds / seconds)
+        self.note_cpu_rate(self.cpu_rate * self._cpu_seconds / seconds)
         self._cpu_seconds = seconds
+
+    def note_cpu_rate(self, rate: float) -> None:
+        assert self.cpu_rate
+        self.cpu_rate = _nudged(self.cpu_rate, rate / self.cpu_rate)
 
     def note_layer_seconds(self, seconds: float) -> None:
         own = (seconds - self._cpu_seconds) / self.host_seconds

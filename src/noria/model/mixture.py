@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from noria.formats.reading import read_vector
-from noria.kernels.interface import Addends, Backend, Errand, ExpertJob, ExpertKind
+from noria.kernels.interface import Addends, Backend, Errand, ExpertJob, ExpertKind, Handover
 from noria.model.dispatch import SMALL_EXPERT, Dispatcher
 from noria.model.routing import Choices, Routing, Run, batches, choose, route, stable_order
 from noria.planning.capacity import FEW_ROWS, routed_width
@@ -56,6 +56,9 @@ class Mixture:
         self.routed = wide.new_empty(plan.capacity.pass_rows, routed_width(config))
         """For each row: its input to the experts, two routers' logits, and their choices."""
         self._mirror = backend.shared(FEW_ROWS * routed_width(config)).view(FEW_ROWS, -1)
+        self._quotas = backend.shared(2 * (config.experts.used + 1)).view(torch.int64)
+        self._left_keys = backend.shared(2 * config.experts.used).view(torch.int64)
+        self._first_rows = np.zeros(config.experts.used, np.int64)
         self._biases = _read_biases(plan)
         biases = None if self._biases is None else self._biases.to(wide.device)
         self._home = Workplace(backend, wide, results, biases)
@@ -99,15 +102,31 @@ class Mixture:
             views, normalised = self._views_of(rows, layer), self._experts.normalised
             chooser.choose(views.logits, views.choices, self._scale, normalised=normalised)
 
-    def apply_alone(self, layer: int, x: Tensor, *, fetches: bool) -> None:
-        """As `apply`, while the device has the cache to itself. This can be captured."""
-        home, key, views = self._home, layer * self._experts.count, self._views_of(len(x), layer)
-        assert home.backend.chooser
-        directory = self._cache.ledger.directory(key)
-        errand = Errand(key, self._kinds[layer], directory, fetches, home.wide, *home.buffers)
-        home.backend.chooser.apply(views.routed, views.choices, errand, x)
+    def errand(self, layer: int, rows: int, *, fetches: bool) -> Errand:
+        """What `apply` would do, for a device that has the cache to itself."""
+        home, key, views = self._home, layer * self._experts.count, self._views_of(rows, layer)
+        task = views.routed, views.choices, key, self._kinds[layer]
+        return Errand(*task, self._cache.ledger.directory(key), fetches, home.wide, *home.buffers)
 
-    def apply(self, layer: int, x: Tensor, *, cpu_may_help: bool) -> None:
+    def handover(self) -> Handover | None:
+        """With the quotas for the next pass, unless the CPU would be of no use."""
+        quotas = self.dispatcher.quotas(self._experts.used) if self.dispatcher else []
+        if not (self._cpu and any(quotas)):
+            return None
+        self._quotas.numpy()[:] = quotas
+        return Handover(self._quotas, self._left_keys, self._mirror, self._cpu.buffers[0])
+
+    def take_over(self, layer: int) -> None:
+        """Multiply on the CPU what the device has handed over."""
+        began, cpu = time.perf_counter(), self._cpu
+        assert cpu and self.dispatcher
+        if runs := [Run(key, at, 1) for at, key in enumerate(self._left_keys.tolist()) if key >= 0]:
+            jobs = self._jobs(cpu, runs, 0)
+            cpu.backend.experts(self._mirror, self._first_rows, jobs, self._kinds[layer], cpu.wide)
+            size = len(runs) * self._cache.size(runs[0].key)
+            self.dispatcher.note_cpu_rate(size / (time.perf_counter() - began))
+
+    def apply(self, layer: int, x: Tensor) -> None:
         """Add the experts' results to `x`, for the rows in `routed`."""
         rows, count, cache = x.shape[0], self._experts.count, self._cache
         routed, mirror, _, _, for_host = self._views_of(rows, layer)
@@ -128,7 +147,7 @@ class Mixture:
             if first:
                 self._home.backend.wait()
             wave = routing.runs[first : first + most]
-            for_cpu = self._fetch(wave, routing, rows, cpu_may_help)
+            for_cpu = self._fetch(wave, routing, rows)
             is_reading = cache.is_reading
             is_waiting = is_reading or bool(self.dispatcher and self.dispatcher.has_time_to_wait)
             if self.dispatcher and first + most >= len(routing.runs):
@@ -148,17 +167,20 @@ class Mixture:
         addends, job = Addends(x, one, one, np.zeros(1, np.float32)), (0, 0, 0, 0, 0, 0, 1)
         for kind in set(self._kinds):
             self._home.backend.experts(routed, one, [job], kind, self._home.wide, addends)
-        if self._home.backend.chooser:
-            self.choose(0, len(x))
-            if len(x) == 1:
-                self.apply_alone(0, x, fetches=False)
-                self.apply_alone(0, x, fetches=True)
+        self.choose(0, len(x))
+        if (chooser := self._home.backend.chooser) and len(x) == 1:
+            fetching = self.errand(0, 1, fetches=True)
+            handover = Handover(self._quotas, self._left_keys, self._mirror, self._mirror)
+            chooser.post(self.errand(0, 1, fetches=False))
+            chooser.post(fetching)
+            chooser.post(fetching._replace(handover=handover))
+            chooser.multiply(fetching)
 
     def close(self) -> None:
         if self._cpu:
             self._cpu.backend.close()
 
-    def _fetch(self, wave: list[Run], routing: Routing, rows: int, cpu_may_help: bool) -> list[int]:
+    def _fetch(self, wave: list[Run], routing: Routing, rows: int) -> list[int]:
         """Set absent experts moving, but for those that are left to the CPU."""
         cache, dispatcher, keys = self._cache, self.dispatcher, [run.key for run in wave]
         absent = cache.absent(keys)
@@ -168,7 +190,7 @@ class Mixture:
         size, in_ram = cache.size(keys[0]), set(filter(cache.is_in_ram, absent))
         are_few = rows <= FEW_ROWS and len(routing.rows) <= self._plan.capacity.expert_pairs
         misses = [(run.key, run.pairs) for run in wave if run.key in in_ram] if are_few else []
-        for_cpu = dispatcher.divide(time.perf_counter(), size, misses, cpu_may_help=cpu_may_help)
+        for_cpu = dispatcher.divide(time.perf_counter(), size, misses)
         cache.request([key for key in absent if key not in for_cpu], keys, routing.guesses)
         return for_cpu
 

@@ -75,8 +75,10 @@ class LocalStage:
         self.autopilot: Autopilot | None = None
         if weights.experts:
             self.mixture = Mixture(plan, backend, weights.experts, layers.wide, layers.branch)
-            if backend.chooser:
-                self.autopilot = Autopilot(plan, self.mixture, weights.experts, self._replays)
+            if chooser := backend.chooser:
+                self.autopilot = Autopilot(
+                    plan, chooser, self.mixture, weights.experts, self._replays
+                )
 
     def begin(self, segments: Sequence[Segment]) -> None:
         self._chunks = self._describer.describe(segments)
@@ -190,7 +192,7 @@ class LocalStage:
                 self._layers.route(layer, routers, x, mixture.routed[chunk.first_row :][: len(x)])
             mixture.choose(layer, len(self.x))
 
-        def with_host(cpu_may_help: bool) -> None:
+        def with_host() -> None:
             for layer in layers:
                 if shape:
                     self._replays.run((layer, shape), partial(up_to_choice, layer))
@@ -198,14 +200,14 @@ class LocalStage:
                     up_to_choice(layer)
                 if advance:
                     advance(1)
-                mixture.apply(layer, self.x, cpu_may_help=cpu_may_help)
+                mixture.apply(layer, self.x)
                 if advance:
                     advance(1)
 
         if shape and self.autopilot:
             self.autopilot.run(layers, self.x, shape, up_to_choice, with_host)
         else:
-            with_host(cpu_may_help=True)
+            with_host()
 
     def _embedding(self, chunk: Chunk) -> tuple[Matrix, Tensor]:
         """A table on the device, and the rows of it that the chunk needs."""

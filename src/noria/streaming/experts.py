@@ -29,7 +29,7 @@ USES, HITS = "expert_uses", "expert_hits"
 _READ_THREADS = 40
 """A small expert's matrices are a megabyte each, so a disk needs many at once."""
 _PINNED_PIECE = 256 * MIB
-_MARKED_TOGETHER, _MOST_MARKS = 32, 64
+_MARKED_TOGETHER, _MOST_MARKS = 128, 64
 _TIMED_BYTES = 128 * MIB
 _LOADED_TOGETHER = 512 * MIB
 

@@ -87,7 +87,7 @@ class Ledger:
         self._heat.note_all(self._uses)
 
     def counts(self) -> tuple[int, int, int]:
-        """Of the last lending: the experts used, those that were fetched, and their bytes."""
-        moved = [int(lines[1, 0]) for lines in self._spares[: len(self._lent)]]
-        size = sum(count * size for count, size in zip(moved, self._moved_bytes, strict=False))
-        return int(np.count_nonzero(self._uses)), sum(moved), size
+        """Of the last lending: the experts used, those that were missed, and the bytes fetched."""
+        tallies = [lines[1].tolist() for lines in self._spares[: len(self._lent)]]
+        size = sum(n * size for (n, _), size in zip(tallies, self._moved_bytes, strict=False))
+        return int(np.count_nonzero(self._uses)), sum(map(sum, tallies)), size

@@ -19,6 +19,7 @@ from noria.kernels.interface import (
     Directory,
     Errand,
     ExpertKind,
+    Handover,
     Limits,
     Matrix,
     Rows,
@@ -74,10 +75,11 @@ def work(backend):
             Addends(x, one, one, one.astype(np.float32)),
         )
     table, choices = numbers.long().view(-1), x[:1, :16].unflatten(1, (2, 2, 4))
-    for fetches in (False, True):
+    directory = Directory(table, table, table, 4096)
+    for fetches, handover in ((False, None), (True, None), (True, Handover(table, table, x, x))):
         backend.chooser.choose(x[:1, :64].unflatten(1, (2, -1)), choices, 1.0, normalised=fetches)
-        errand = Errand(0, kind, Directory(table, table, table, 4096), fetches, x.view(-1), x, x)
-        backend.chooser.apply(x[:1], choices, errand, x[:1])
+        errand = Errand(x[:1], choices, 0, kind, directory, fetches, x.view(-1), x, x, handover)
+        backend.chooser.post(errand), backend.chooser.multiply(errand)
     backend.add(x[:4, :256], x[0, :256])
     for rows in (1, 32, 1024):
         backend.normed(x[:rows, :16384], x[0], 1e-5)

@@ -51,7 +51,7 @@ class CpuBackend:
         self._scratch = np.empty(coded_bytes + float_bytes + CACHE_LINE_BYTES, np.uint8)
         self._coded = round_up(self._scratch.ctypes.data, CACHE_LINE_BYTES)
         self._floats = self._coded + coded_bytes
-        self._expert_steps = ExpertSteps(compiler, self._coded, self._floats)
+        self._expert_steps = ExpertSteps(compiler, limits, self._coded, self._floats)
 
     def lookup(self, table: Matrix, ids: "Tensor", scale: float, out: "Tensor") -> None:
         step = self._kernel(lookup.lookup, table.type).step(

@@ -1,31 +1,40 @@
-"""The steps that take rows through experts, one expert after another."""
+"""The steps that take rows through experts."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import groupby
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from noria.kernels.cpu import elementwise, operands, products
+from noria.kernels.cpu.jit import scheduler
 from noria.kernels.cpu.jit.compiler import Compiler
-from noria.kernels.interface import ExpertJob, ExpertKind
+from noria.kernels.cpu.scratch import operand_bytes
+from noria.kernels.interface import ExpertJob, ExpertKind, Limits
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_MARK = 1 << 60
-"""A template holds `(n + 1) * _MARK + offset` where it needs a job's n-th number plus `offset`."""
+_MARK = 1 << 57
+"""A template holds `(n + 1) * _MARK + offset` where it needs its jobs' n-th number + `offset`."""
+_NUMBERS, _MOST_TOGETHER = 6, 8
+_Step: TypeAlias = tuple[int, Callable[[int], bytes]]
+"""Its count of units, and the step for any such count."""
 
 
 class ExpertSteps:
     """Writing an expert's steps in Python would take a good part of the time that they run for.
 
-    So they are written once for each kind and count of rows, and then only filled in.
+    So they are written once for each kind and count of rows, and then only filled in. Experts of
+    one row go through each step as a team, since a small one would not keep the threads busy.
     """
 
-    def __init__(self, compiler: Compiler, coded: int, floats: int) -> None:
-        self._kernel, self._scratch = compiler.kernel, {"coded": coded, "floats": floats}
+    def __init__(self, compiler: Compiler, limits: Limits, coded: int, floats: int) -> None:
+        self._kernel, self._coded, self._floats = compiler.kernel, coded, floats
+        self._row_bytes = [size // limits.rows for size in operand_bytes(limits)]
+        self._most = min(limits.rows, _MOST_TOGETHER)
         self._template = lru_cache(1024)(self._write)
 
     def steps(
@@ -36,51 +45,78 @@ class ExpertSteps:
         kind: ExpertKind,
         wide: "Tensor",
     ) -> bytes:
-        listed = sources.ctypes.data
-        buffers = x.data_ptr(), x.stride(0), wide.data_ptr()
+        listed, buffers = sources.ctypes.data, (x.data_ptr(), x.stride(0), wide.data_ptr())
+        most = min(self._most, wide.numel() // (2 * kind.hidden_width))
         return b"".join(
-            self._template(kind, count, *buffers)(*addresses, listed + 8 * first)
-            for *addresses, first, count in jobs
+            self._template(kind, team[0][-1], len(team), *buffers)(
+                [n for *addresses, first, _ in team for n in (*addresses, listed + 8 * first)]
+            )
+            for team in _teams(jobs, most)
         )
 
     def _write(
-        self, kind: ExpertKind, rows: int, x: int, stride: int, wide: int
-    ) -> Callable[..., bytes]:
-        gate, up, down, biases, out, sources = (n * _MARK for n in range(1, 7))
-        width, hidden, shared = kind.width, kind.hidden_width, {"rows": rows, **self._scratch}
-
-        def product(role: int, weights: int, out: int, outputs: int, inputs: int) -> bytes:
-            write = products.one_row if rows == 1 else products.many_rows
-            return self._kernel(write, kind.types[role]).step(
-                -(-outputs // products.TILE_OUTPUTS), weights=weights, outputs=outputs,
-                inputs=inputs, row_bytes=kind.types[role].bytes_for(inputs), out=out,
-                stride=outputs if role == 2 else 2 * outputs, scale=1.0, add=0, **shared,
-            )  # fmt: skip
-
-        def biased(out: int, columns: int, biases: int) -> list[bytes]:
-            if not kind.has_biases:
-                return []
-            add = self._kernel(elementwise.add).step
-            sizes = {"stride": columns, "width": columns, "other_stride": 0}
-            return [add(rows, x=out, other=biases, scale=1.0, **sizes)]
-
-        gathered = self._kernel(operands.gathered).step
-        gated = self._kernel(operands.gated, kind.activation).step
-        steps = [
-            gathered(rows, x=x, stride=stride, width=width, sources=sources, **shared),
-            product(0, gate, wide, hidden, width),
-            product(1, up, wide + 4 * hidden, hidden, width),
-            *biased(wide, 2 * hidden, biases),
-            gated(rows, x=wide, stride=2 * hidden, width=hidden, **shared),
-            product(2, down, out, width, hidden),
-            *biased(out, width, biases + 8 * hidden),
-        ]
+        self, kind: ExpertKind, rows: int, jobs: int, x: int, stride: int, wide: int
+    ) -> Callable[[Sequence[int]], bytes]:
+        steps, each = [], [self._one(kind, rows, job, x, stride, wide) for job in range(jobs)]
+        together = self._kernel(scheduler.together).step
+        for alike in zip(*each, strict=True):
+            units = alike[0][0]
+            if jobs > 1:
+                steps.append(together(jobs * units, each=units))
+            steps += [step(0 if jobs > 1 else units) for _, step in alike]
         filled = memoryview(bytearray(b"".join(steps))).cast("q")
         gaps = [(at, *divmod(slot, _MARK)) for at, slot in enumerate(filled) if slot >= _MARK]
 
-        def fill(*numbers: int) -> bytes:
+        def fill(numbers: Sequence[int]) -> bytes:
             for at, which, offset in gaps:
                 filled[at] = numbers[which - 1] + offset
             return filled.tobytes()
 
         return fill
+
+    def _one(
+        self, kind: ExpertKind, rows: int, job: int, x: int, stride: int, wide: int
+    ) -> list[_Step]:
+        """Each job of a team has its own row of the scratch memory."""
+        marks = ((job * _NUMBERS + n + 1) * _MARK for n in range(_NUMBERS))
+        gate, up, down, biases, out, sources = marks
+        width, hidden, (coded, floats) = kind.width, kind.hidden_width, self._row_bytes
+        own = {
+            "rows": rows,
+            "coded": self._coded + job * coded,
+            "floats": self._floats + job * floats,
+        }
+        wide += job * 8 * hidden
+
+        def product(role: int, weights: int, out: int, outputs: int, inputs: int) -> _Step:
+            write = products.one_row if rows == 1 else products.many_rows
+            return -(-outputs // products.TILE_OUTPUTS), partial(
+                self._kernel(write, kind.types[role]).step, weights=weights, outputs=outputs,
+                inputs=inputs, row_bytes=kind.types[role].bytes_for(inputs), out=out,
+                stride=outputs if role == 2 else 2 * outputs, scale=1.0, add=0, **own,
+            )  # fmt: skip
+
+        def biased(out: int, columns: int, biases: int) -> list[_Step]:
+            if not kind.has_biases:
+                return []
+            add = self._kernel(elementwise.add).step
+            sizes = {"stride": columns, "width": columns, "other_stride": 0}
+            return [(rows, partial(add, x=out, other=biases, scale=1.0, **sizes))]
+
+        gathered = self._kernel(operands.gathered).step
+        gated = self._kernel(operands.gated, kind.activation).step
+        return [
+            (rows, partial(gathered, x=x, stride=stride, width=width, sources=sources, **own)),
+            product(0, gate, wide, hidden, width),
+            product(1, up, wide + 4 * hidden, hidden, width),
+            *biased(wide, 2 * hidden, biases),
+            (rows, partial(gated, x=wide, stride=2 * hidden, width=hidden, **own)),
+            product(2, down, out, width, hidden),
+            *biased(out, width, biases + 8 * hidden),
+        ]
+
+
+def _teams(jobs: Sequence[ExpertJob], most: int) -> Iterator[list[ExpertJob]]:
+    for rows, alike in groupby(jobs, lambda job: job[-1]):
+        run, size = list(alike), most if rows == 1 else 1
+        yield from (run[first : first + size] for first in range(0, len(run), size))

@@ -58,7 +58,7 @@ class TritonBackend:
         self.chooser: TritonChooser | None = None
         if limits.used_experts:
             self._grouped = GroupedProducts(limits, card, self._launch, self._operand, self._extra)
-            self.chooser = TritonChooser(self._launch, self._grouped)
+            self.chooser = TritonChooser(self._launch, self._grouped, limits.used_experts)
 
     def lookup(self, table: Matrix, ids: Tensor, scale: float, out: Tensor) -> None:
         self._launch(

@@ -1,5 +1,9 @@
 """The `Chooser` interface over the kernels of `routing.py`."""
 
+import math
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from noria.base.units import round_up
@@ -11,11 +15,13 @@ from noria.kernels.triton.tiles import power_above
 
 _PAGE_WORDS = 512
 """A slot is a whole number of pages."""
+_BLOCK = 1024
 
 
 class TritonChooser:
-    def __init__(self, launch: Launcher, products: GroupedProducts) -> None:
-        self._launch, self._products = launch, products
+    def __init__(self, launch: Launcher, products: GroupedProducts, used: int) -> None:
+        self._launch, self._products, self._used = launch, products, used
+        self._marked = torch.cuda.Event() if launch.device.type == "cuda" else None
 
     def choose(self, logits: Tensor, out: Tensor, scale: float, *, normalised: bool) -> None:
         (rows, routers, count), used = logits.shape, out.shape[-1]
@@ -24,22 +30,41 @@ class TritonChooser:
             normalised, power_above(count), power_above(used), num_warps=1,
         )  # fmt: skip
 
-    def apply(self, x: Tensor, choices: Tensor, errand: Errand, into: Tensor) -> None:
-        first_key, kind, (entries, offsets, spares, slot_bytes), fetches, wide, results, _ = errand
-        rows, used, board = len(x), choices.shape[-1], self._products.board
-        listed = rows * used * experts.LINE.value
-        summed = listed + round_up(rows, 2)
-        moves = board[summed + round_up(3 * rows * used + 1, 2) :]
-        biases = errand.biases
+    def post(self, errand: Errand) -> None:
+        x, choices, first_key, _, directory, fetches, _, results, biases, handover = errand
+        (entries, offsets, spares, _), board = directory, self._products.board
+        listed, summed, moves = self._places(len(x))
         self._launch(
-            routing.post, (rows,), board, choices, choices.stride(0), first_key, len(offsets),
-            entries, offsets, spares, moves,
+            routing.post, (len(x),), board, choices, choices.stride(0), first_key, len(offsets),
+            entries, offsets, spares, board[moves:],
             *((0, 0) if biases is None else (biases.data_ptr(), biases[0].nbytes)),
             results.data_ptr(), results[0].nbytes, listed, summed,
-            used, power_above(used), fetches, num_warps=1,
+            *((*handover[:2], handover.results.data_ptr()) if handover else (board, board, 0)),
+            self._used, power_above(self._used), fetches, bool(handover), num_warps=1,
         )  # fmt: skip
-        if fetches:
-            grid = (slot_bytes // 8 // _PAGE_WORDS, used)
+        if handover:
+            width = errand.kind.width
+            self._launch(experts.carry, (math.ceil(width / _BLOCK),), x, handover.x, width, _BLOCK)
+
+    def mark(self) -> Callable[[], None]:
+        if self._marked is None:  # Triton's interpreter
+            return lambda: None
+        self._marked.record()
+        return self._marked.synchronize
+
+    def multiply(self, errand: Errand) -> None:
+        rows = len(errand.x)
+        if errand.fetches:
+            grid = (errand.directory.slot_bytes // 8 // _PAGE_WORDS, self._used)
+            moves = self._products.board[self._places(rows)[2] :]
             self._launch(routing.pull, grid, moves, _PAGE_WORDS, num_warps=1)
-        self._products.multiply(x, wide, kind, rows * used)
-        self._products.combine(summed, rows * used, into)
+        self._products.multiply(errand.x, errand.wide, errand.kind, rows * self._used)
+
+    def combine(self, into: Tensor) -> None:
+        self._products.combine(self._places(len(into))[1], len(into) * self._used, into)
+
+    def _places(self, rows: int) -> tuple[int, int, int]:
+        """On the board: the list of rows, the lines to be summed, and the moves."""
+        listed = rows * self._used * experts.LINE.value
+        summed = listed + round_up(rows, 2)
+        return listed, summed, summed + round_up(3 * rows * self._used + 1, 2)

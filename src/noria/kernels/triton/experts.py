@@ -23,8 +23,8 @@ _UNSPECIALISED = ["first_role", "wide", "hidden", "outputs", "book", "row_bytes"
 
 
 @triton.jit(do_not_specialize=["count"])
-def upload(source: tensor, target: tensor, count: tensor, BLOCK: constexpr) -> None:
-    """From pinned RAM. A copy would wait in line behind whole experts."""
+def carry(source: tensor, target: tensor, count: tensor, BLOCK: constexpr) -> None:
+    """From or to pinned RAM. A copy would wait in line behind whole experts."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(target + at, tl.load(source + at, at < count, volatile=True), at < count)
 

@@ -102,7 +102,7 @@ class GroupedProducts:
     ) -> None:
         start = shape.tiles * _LINE + shape.listed
         size = start + 3 * shape.summed + 1
-        self._launch(experts.upload, (math.ceil(size / _BLOCK),), board, self.board, size, _BLOCK)
+        self._launch(experts.carry, (math.ceil(size / _BLOCK),), board, self.board, size, _BLOCK)
         if shape.tiles:
             self.multiply(x, wide, shape.kind, shape.tiles)
         if addends:

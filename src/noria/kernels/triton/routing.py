@@ -64,34 +64,44 @@ def _lodge(key: tensor, home: tensor, entries: tensor, spares: tensor, FEW: cons
 @triton.jit(
     do_not_specialize=[
         "stride", "first_key", "keys", "biases", "bias_bytes", "results", "result_bytes",
-        "listed", "summed",
+        "listed", "summed", "left_results",
     ]
 )  # fmt: skip
 def post(
     board: tensor, choices: tensor, stride: tensor, first_key: tensor, keys: tensor,
     entries: tensor, offsets: tensor, spares: tensor, moves: tensor,
     biases: tl.int64, bias_bytes: tl.int64, results: tl.int64, result_bytes: tl.int64,
-    listed: tensor, summed: tensor, USED: constexpr, FEW: constexpr, FETCHES: constexpr,
+    listed: tensor, summed: tensor, quotas: tensor, left_keys: tensor, left_results: tl.int64,
+    USED: constexpr, FEW: constexpr, FETCHES: constexpr, HANDS_OVER: constexpr,
 ) -> None:  # fmt: skip
-    """A tile for each pair of a row and an expert. Only a single row `FETCHES`."""
+    """A tile for each pair of a row and an expert. Only a single row `FETCHES` or `HANDS_OVER`."""
     row, place = tl.program_id(0), tl.arange(0, FEW)
     inside, choices = place < USED, choices + row * stride + place
     key = tl.where(inside, first_key + tl.load(choices, inside, 0).to(tl.int64), _NO_KEY)
     weight = tl.load(choices + USED, inside, 0).to(tl.float64).to(tl.int64, bitcast=True)
     home = tl.load(entries + key, inside, 1)
     tl.atomic_add(entries + 2 * keys + key, 1, inside, sem="relaxed")
+    pair = row * USED + tl.sum((key[None, :] < key[:, None]).to(tl.int32), 1)
+    is_left = place < 0
+    if HANDS_OVER:  # The likeliest stay with the device, which then holds them.
+        missed = (home == 0).to(tl.int32)
+        quota = tl.load(quotas + tl.sum(missed, 0), volatile=True)
+        is_left = (home == 0) & (tl.cumsum(missed, 0) > tl.sum(missed, 0) - quota)
+        tl.store(left_keys + pair, tl.where(is_left, key, -1), inside)
+        tl.atomic_add(spares + 3, quota, sem="relaxed")
+        home = tl.where(is_left, 1, home)
     if FETCHES:
         tl.store(moves + 2 * place, tl.load(entries + keys + key, home == 0, 0), inside)
         home = _lodge(key, home, entries, spares, FEW)
         tl.store(moves + 2 * place + 1, home, inside)
-    pair = row * USED + tl.sum((key[None, :] < key[:, None]).to(tl.int32), 1)
-    line, result = board + pair * LINE, results + pair.to(tl.int64) * result_bytes
+    line = board + pair * LINE
+    result = tl.where(is_left, left_results, results) + pair.to(tl.int64) * result_bytes
     for role in tl.static_range(3):
         tl.store(line + role, home + tl.load(offsets + 3 * key + role, inside), inside)
     tl.store(line + BIASES, biases + key * bias_bytes, inside)
     tl.store(line + RESULTS, result, inside)
     tl.store(line + FIRST, listed + row, inside)
-    tl.store(line + COUNT, 1, inside)
+    tl.store(line + COUNT, tl.where(is_left, 0, 1), inside)
     tl.store(board + listed + row, row)
     line = board + summed + 3 * pair
     tl.store(line, row, inside)

@@ -76,6 +76,17 @@ def assist(f: Function) -> None:
             _sleep(f, "work_came")
 
 
+def together(f: Function) -> None:
+    """The units of the steps that follow this one, `each` of them apiece, as one step.
+
+    Those steps have no units of their own, so the leader passes them by.
+    """
+    (each,) = f.arguments(each=I64)
+    with f.range(f.first // each, (f.last - 1) // each + 1) as member:
+        step = f.slots + ((member + 1) * STEP_BYTES - 2 * SLOT_BYTES)
+        _run(step, (f.first - member * each).max(0), (f.last - member * each).min(each))
+
+
 def _work(f: Function) -> None:
     """Claim and do units while there are any: many at first, and few near the end."""
     with f.repeat() as loop:
