@@ -7,6 +7,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import synthetic
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ from noria.model import mixture
 from noria.model.dispatch import Dispatcher
 from noria.model.loading import load_transformer
 from noria.model.routing import batches, choose, route
+from noria.planning.placement import Tier
 from noria.streaming.reader import Reader
 
 
@@ -86,6 +88,21 @@ def test_a_cpu_reads_only_chosen_experts_and_each_once_a_pass(with_experts, rows
         running.chain_logits(model, range(rows))
     assert Counter(owner[at] for at in read if at in owner) == Counter(3 * chosen)
     assert len(set(chosen)) == len(chosen) > 0
+
+
+def test_prompts_in_a_row_read_little_more_than_what_no_tier_can_hold(tmp_path):
+    shape = synthetic.Shape(24, 256, 256, 2, 1, tied=False, vocabulary=512, experts=8, used=8)
+    path = synthetic.write(tmp_path / "deep.gguf", shape, "Q4_0")
+    plan = running.squeezed(running.plan_for(path, device="cpu", ctx_size=256), 8 * MIB, 6 * MIB)
+    slots, size = plan.placement.experts, sum(info.size for info in plan.layout.experts[0][0])
+    unheld = 24 * 8 - len(slots.home) - len(slots.host)
+    with closing(load_transformer(plan, link=BlockingLink(delay=0))) as model:
+        for first in range(0, 200, 40):
+            model.traffic.clear()
+            running.chain_logits(model, range(first, first + 40))
+            assert (
+                unheld <= model.traffic[Tier.DISK] / size <= unheld + 2 * 8
+            )  # A layer in each tier
 
 
 def test_resident_experts_are_multiplied_together_however_little_ram_there_is(with_experts):

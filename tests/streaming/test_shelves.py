@@ -13,7 +13,7 @@ from noria.streaming.shelves import (
     Heat,
     Shelf,
     discount_copies,
-    favour_later_layers,
+    favour_coming_layers,
 )
 
 KEYS = 12
@@ -65,14 +65,13 @@ def test_the_coldest_makes_way_unless_it_is_guessed_or_the_newcomer_is_colder():
     assert held(shelf) == [0, 2, 5]
 
 
-def test_a_long_prompt_gives_up_the_layers_behind_it_first():
+def test_a_long_prompt_gives_up_first_what_it_will_need_last():
     heat = Heat(KEYS)
-    heat.note({1: 9, 9: 1})
-    shelf = filled([1, 9], heat)
+    heat.note({0: 1, 3: 9, 4: 5, 7: 2, 9: 3})
+    shelf = filled([0, 3, 4, 7, 9], heat)
     worth = shelf.worth(heat, [])
-    favour_later_layers(worth, shelf, first_key=4)
-    assert shelf.admit(4, worth)
-    assert held(shelf) == [4, 9]
+    favour_coming_layers(worth, shelf, layer=2, count=3, keys=KEYS)
+    assert shelf.holders[worth.argsort()].tolist() == [4, 3, 0, 9, 7]
 
 
 def test_ram_gives_up_what_is_safe_in_vram():

@@ -204,8 +204,10 @@ class Mixture:
         dispatcher.note_guesses(len(right), len(self._guessed))
         absent = routing.guesses and cache.absent(routing.guesses)
         self._guessed = list(filter(cache.is_in_ram, absent))
-        # After many rows' choices the link has long to itself, and nearly all will be needed.
-        room = dispatcher.room_ahead(size) if rows <= FEW_ROWS else len(self._guessed)
+        # After many rows' choices the link has long to itself, and nearly all will be needed. But
+        # where the disk sets the pace, an early copy only takes the slot of one more expert.
+        for_many = 0 if cache.is_reading else len(self._guessed)
+        room = dispatcher.room_ahead(size) if rows <= FEW_ROWS else for_many
         dispatcher.note_moved(now, cache.fetch_ahead(self._guessed[:room], spared))
         # A read waits long for its first byte, which matters where experts are small.
         if rows > FEW_ROWS or size < SMALL_EXPERT:

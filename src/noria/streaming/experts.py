@@ -22,7 +22,7 @@ from noria.streaming.expert_slots import SlotRow, Stored
 from noria.streaming.ledger import Ledger
 from noria.streaming.link import Event, Link
 from noria.streaming.reader import Reader
-from noria.streaming.shelves import NOWHERE, Heat, Worth, discount_copies, favour_later_layers
+from noria.streaming.shelves import NOWHERE, Heat, Worth, discount_copies, favour_coming_layers
 
 USES, HITS = "expert_uses", "expert_hits"
 """Keys of `traffic`. A hit was where the arithmetic happens, and was not just fetched ahead."""
@@ -239,7 +239,7 @@ class ExpertCache:
         shelf = row.shelf(key)
         worth = shelf.worth(self._heat, spared)
         if self._is_long:
-            favour_later_layers(worth, shelf, key - key % self._count)
+            favour_coming_layers(worth, shelf, key // self._count, self._count, len(self._stored))
         return worth
 
     def _read(self, keys: Sequence[int], spared: Sequence[int]) -> None:

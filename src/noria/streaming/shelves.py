@@ -87,10 +87,13 @@ class Shelf:
         self.open = open
 
 
-def favour_later_layers(worth: Worth, shelf: Shelf, first_key: int) -> None:
-    """A long prompt will need all that lies ahead, so what it has passed goes first."""
-    holders = shelf.holders[: shelf.open]
-    worth[holders >= first_key] += worth[np.isfinite(worth)].max(initial=0) + 1
+def favour_coming_layers(worth: Worth, shelf: Shelf, layer: int, count: int, keys: int) -> None:
+    """A long pass needs every layer, and so may the next. The one that is furthest off goes first.
+
+    That is the layer just passed, which keeps its hottest. The others keep all that they have.
+    """
+    nearness = (layer - 1 - shelf.holders[: shelf.open] // count) % (keys // count)
+    worth += nearness * (worth[np.isfinite(worth)].max(initial=0) + 1)
 
 
 def discount_copies(worth: Worth, outer: Shelf, inner: Shelf, heat: Heat) -> None:
