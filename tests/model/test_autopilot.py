@@ -162,8 +162,8 @@ def test_triton_hands_some_misses_over_to_the_cpu(plan, cpu_rate, monkeypatch):
         dispatcher = model.lead.mixture.dispatcher
         dispatcher.link_rate, dispatcher.cpu_rate = 1e9, cpu_rate
         logits, traffic = logits_of(model, passes), model.traffic
-        fetched = traffic[Tier.RAM] / min(map(model.lead.weights.experts.size, (0, -1)))
-    assert 0 < fetched <= traffic[USES] - traffic[HITS] - len(taken) / 2
+        fetched = traffic[Tier.RAM] / max(map(model.lead.weights.experts.size, (0, -1)))
+    assert 0 < fetched <= traffic[USES] - traffic[HITS] - len(taken)
     errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
     assert 0 < errors.quantile(0.9) < 0.02
 
