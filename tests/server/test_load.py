@@ -82,8 +82,12 @@ def test_a_failing_request_harms_no_other(server, gate, monkeypatch, error, word
         return draw(sampler, logits)
 
     monkeypatch.setattr(Sampler, "draw", failing)
-    with server.complete(seed=13, stream=True) as doomed, server.complete(stream=True) as sound:
-        server.wait_for_answers(2)
+    with (
+        server.complete(stream=True),  # Its pass is held up, so the others share the next.
+        server.complete(seed=13, stream=True) as doomed,
+        server.complete(stream=True) as sound,
+    ):
+        server.wait_for_answers(3)
         gate.set()
         with pytest.raises(openai.APIError, match=words):
             list(doomed)

@@ -122,7 +122,7 @@ class Batch:
         for share, first in placed:
             try:
                 self._settle(share, logits, first)
-            except NoriaError as error:
+            except Exception as error:
                 self._finish(share.request, error, is_sound=False)
         self._model.plan.device.synchronize()
         checked = time.perf_counter()
