@@ -10,7 +10,7 @@ import triton
 from conftest import HAS_GPU
 
 from noria.formats.tensor_types import TYPES
-from noria.kernels.triton import attention, elementwise, experts, operands, products
+from noria.kernels.triton import attention, elementwise, experts, operands, products, routing
 
 
 def compiling(*arguments):
@@ -26,7 +26,7 @@ def test_every_kernel_compiles_for_an_rtx_3090():
     counts = Counter(kernel["name"] for kernel in kernels)
     assert set(counts) == {
         name
-        for module in (attention, elementwise, experts, operands, products)
+        for module in (attention, elementwise, experts, operands, products, routing)
         for name, value in vars(module).items()
         if isinstance(value, triton.KernelInterface)
         and value.fn.__module__ == module.__name__
@@ -48,7 +48,7 @@ def test_a_second_run_finds_what_the_first_compiled():
     script = """
 import sys, torch
 from noria.kernels.interface import Limits
-from noria.kernels.triton import backend, decoders, operands, products
+from noria.kernels.triton import backend, decoders, operands, products, routing
 backend.TritonBackend(Limits(1, 32, 1, 2, 0), torch.device("cpu"), None)
 kernels = [products.many_rows, products.one_row, decoders.q4_k, operands.plain, operands.normed]
 print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
