@@ -18,6 +18,8 @@ from noria.kernels.devices import Gpu
 from noria.model.cache import CachedSequence
 from noria.model.loading import load_transformer
 from noria.model.passes import Segment
+from noria.planning.capacity import cache_bytes
+from noria.planning.experts import least_slots, slots_within
 from noria.planning.placement import Tier
 from noria.streaming.link import CudaLink
 from noria.streaming.reader import Reader
@@ -103,6 +105,26 @@ def test_weights_give_way_to_the_cache_and_return(request, kind, device, link, s
         assert getattr(link, "pinned_bytes", None) == pinned
     assert torch.equal(logits, expected)
     assert (never, bool(given_way[0])) == ([None], True)
+
+
+@pytest.mark.parametrize("ram", [0, 9 * MIB])
+def test_all_experts_return_to_a_gpu_that_held_them_all(with_experts, device, link, ram):
+    plan = running.plan_for(with_experts, device=device, ctx_size=1024, no_cpu_experts=True)
+    spare = sum(slots_within(plan.layout, 99 * MIB)) - sum(least_slots(plan.layout))
+    cache = cache_bytes(plan.checkpoint.config, plan.capacity.cache_types, 900)
+    elastic = running.squeezed(plan, spare - cache, ram, elastic=True)
+    assert elastic.is_resident
+    with closing(load_transformer(elastic, link=link)) as model:
+        experts, long = model.lead.weights.experts, CachedSequence()
+        before = running.chain_logits(model, range(40))
+        for _ in range(6):
+            model.forward([Segment(long, range(150))])
+            model.cache.keep(long, range(150))
+        assert experts.survey() != 0
+        model.cache.trim(long, 0)
+        model.cache.shrink(2, [])
+        assert experts.survey() == 0
+        assert torch.equal(running.chain_logits(model, range(40)), before)
 
 
 @pytest.mark.parametrize(

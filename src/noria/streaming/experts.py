@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, filterfalse
 
+import numpy as np
 from torch import Tensor
 
 from noria.base.errors import warn
@@ -227,10 +228,18 @@ class ExpertCache:
             self._settle()
             self._home.keep_open(count)
             self._open = count
+            if self._link and count == len(self._stored):
+                self._bring_all_home()
         return self._arena_bytes - sum(self._slots.home[:count])
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
+
+    def _bring_all_home(self) -> None:
+        """One that is seldom chosen would stay absent, and keep the host in every pass."""
+        for batch in self._batches(np.flatnonzero(self._home.all_addresses() == 0).tolist()):
+            self.request(batch, batch)
+            self.wait_for(batch)
 
     def _on_disk(self, keys: Sequence[int]) -> list[int]:
         return [key for key in keys if self._host.shelf(key).slot_of[key] == NOWHERE]
