@@ -12,7 +12,10 @@ from collections import OrderedDict
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
+
 import noria
+from noria.kernels.interface import SPARE_SLOTS
 from noria.model import mixture
 from noria.model.routing import Choices, Routing, route
 from noria.streaming.shelves import HALF_LIFE, NOWHERE, Heat, Shelf
@@ -61,6 +64,25 @@ def ours(trace: Trace, slots: int, half_life: float = HALF_LIFE) -> int:
     return misses
 
 
+def alone(trace: Trace, slots: int) -> int:
+    """A GPU that works alone picks among a few cold slots, by their heat before the pass."""
+    keys = max(map(max, trace)) + 1
+    heat, shelf, misses, last = Heat(keys), Shelf(slots, keys), 0, keys
+    for chosen in trace:
+        if chosen[0] < last:
+            heat.tick()
+            spare = heat.values[shelf.holders].argsort()[:SPARE_SLOTS].tolist()
+            levels = [*heat.levels().tolist(), -1]
+        last = chosen[0]
+        heat.note(dict.fromkeys(chosen, 1))
+        worth, holders = np.full(slots, np.inf), shelf.holders.tolist()
+        for at, slot in enumerate(spare):
+            if holders[slot] not in chosen:
+                worth[slot] = levels[holders[slot]] * SPARE_SLOTS + at
+        misses += sum(shelf.admit(k, worth) for k in chosen if shelf.slot_of[k] == NOWHERE)
+    return misses
+
+
 def least_recently_used(trace: Trace, slots: int) -> int:
     held, misses = OrderedDict(), 0
     for chosen in trace:
@@ -97,10 +119,11 @@ def main() -> None:
     parser.add_argument("model")
     trace, foreseen = record(parser.parse_args().model)
     uses, experts = sum(map(len, trace)), max(map(max, trace)) + 1
-    print("| experts held | noria | LRU | optimum |\n|---|---|---|---|")
+    print("| experts held | noria | GPU alone | LRU | optimum |\n|---|---|---|---|---|")
     for share in (0.15, 0.25, 0.33, 0.5, 0.75):
         counts = (
-            each(trace, int(share * experts)) for each in (ours, least_recently_used, optimum)
+            each(trace, int(share * experts))
+            for each in (ours, alone, least_recently_used, optimum)
         )
         print(f"| {share:.0%} |", " | ".join(f"{1 - misses / uses:.1%}" for misses in counts), "|")
     print(f"\n{uses:,} uses; the next router foresaw {foreseen:.1%}")

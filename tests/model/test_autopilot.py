@@ -3,9 +3,11 @@
 import random
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import routing as replay
 import synthetic
 import torch
 from support import running
@@ -15,7 +17,7 @@ from noria.base.units import MIB
 from noria.formats.config import Experts
 from noria.formats.tensor_types import TYPES
 from noria.kernels.devices import Cpu
-from noria.kernels.interface import Addends, Directory, Errand, ExpertKind, Limits
+from noria.kernels.interface import SPARE_SLOTS, Addends, Directory, Errand, ExpertKind, Limits
 from noria.kernels.triton import tiles
 from noria.kernels.triton.backend import TritonBackend
 from noria.kernels.triton.chooser import TritonChooser
@@ -27,8 +29,11 @@ from noria.model.mixture import Mixture
 from noria.model.routing import Choices, choose, route
 from noria.planning.placement import Tier
 from noria.planning.plan import Plan
+from noria.streaming.expert_slots import SlotRow
 from noria.streaming.experts import HITS, USES
+from noria.streaming.ledger import Ledger
 from noria.streaming.link import CudaLink
+from noria.streaming.shelves import Heat
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -120,6 +125,34 @@ def test_triton_alone_gives_several_rows_the_bits_that_the_host_gets():
     assert torch.equal(actual, expected)
     assert expected.std() > 0.5
     assert entries[-count:].tolist() == [0, 2, 1, 1]
+
+
+@pytest.mark.parametrize(("slots", "passes"), [(6, 4), (30, 12), (SPARE_SLOTS + 6, 12)])
+def test_triton_keeps_hot_experts_as_well_as_the_host(slots, passes):
+    layers, count, used, rng = 12, 16, 5, np.random.default_rng(slots)
+    odds = 1 / np.arange(1, count + 1) ** 1.5
+    trace = [
+        (layer * count + rng.choice(count, used, False, odds / odds.sum())).tolist()
+        for layer in [*range(layers)] * passes
+    ]
+    keys, backend = layers * count, backend_for(Limits(1, 32, 1, 2, 0, used, 64))
+    home, ram = (SlotRow(torch.empty(n, 16).unbind(), [16] * keys) for n in (slots, keys))
+    ram.shelf(0).assign(np.arange(keys), np.arange(keys))
+    heat, stored = Heat(keys), [SimpleNamespace(size=16, offsets=[0, 0, 0])] * keys
+    ledger, misses = Ledger(home, stored, heat, used, torch.device(DEVICE)), 0
+    x = torch.zeros(1, 2 * used, device=DEVICE)
+    for first in range(0, len(trace), layers):
+        heat.tick()
+        assert ledger.survey(ram)
+        with ledger.lending():
+            for chosen in trace[first : first + layers]:
+                x[0, :used] = torch.tensor(chosen)
+                backend.chooser.post(Errand(x, x, 0, None, ledger.directory(0), True, x, x, None))
+                assert ledger.directory(0).entries[chosen].all()
+        assert ledger.directory(0).entries[:keys].tolist() == home.all_addresses().tolist()
+        misses += ledger.counts()[1]
+    assert misses == replay.alone(trace, slots)
+    assert misses <= 1.05 * replay.ours(trace, slots)
 
 
 def test_resident_experts_need_no_host_on_triton(plan, monkeypatch):

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 SLACK_BYTES = 64
 """Kernels may read, and ignore, this much past the end of a matrix."""
+SPARE_SLOTS = 64
+"""The coldest, which a device may give away. On real routing, more would bring hardly a hit."""
 
 Operand = TypeVar("Operand")
 """Rows in the form that a back end's products read. Making one ends the life of the last."""
@@ -126,12 +128,13 @@ class Directory(NamedTuple):
     """
 
     entries: "Tensor"
-    """For all keys in turn: the slot's address or 0, then that in pinned RAM, then the uses."""
+    """Four numbers for every key, in four runs: its slot's address or 0, that in pinned RAM, its
+    uses, and its heat, which is under 2 ** 23."""
     offsets: "Tensor"
     """`[keys, 3]`: where gate, up and down lie in a slot"""
     spares: "Tensor"
-    """`count, cursor, experts fetched, experts left to the CPU`; then `address, key or -1` for each
-    slot that may be given away, in that order and round again. They are enough for one row."""
+    """`experts fetched, experts left to the CPU`; then `SPARE_SLOTS` times `address or 0, key or
+    -1`. These slots may be given away, the coldest first. They are enough for one row."""
     slot_bytes: int
 
 

@@ -77,8 +77,7 @@ class ExpertCache:
 
     @cached_property
     def ledger(self) -> Ledger:
-        layers = len(self._stored) // self._count
-        return Ledger(self._home, self._stored, self._heat, self._used, layers, self._device)
+        return Ledger(self._home, self._stored, self._heat, self._used, self._device)
 
     @property
     def load_bytes(self) -> int:

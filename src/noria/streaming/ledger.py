@@ -7,35 +7,23 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from noria.base.units import round_up
-from noria.kernels.interface import Directory
+from noria.kernels.interface import SPARE_SLOTS, Directory
 from noria.streaming.expert_slots import SlotRow, Stored
 from noria.streaming.shelves import NOWHERE, Heat
-
-_HEADER = 2
-"""Lines before the spare slots."""
 
 
 class Ledger:
     def __init__(
-        self,
-        home: SlotRow,
-        stored: Sequence[Stored],
-        heat: Heat,
-        used: int,
-        layers: int,
-        device: torch.device,
+        self, home: SlotRow, stored: Sequence[Stored], heat: Heat, used: int, device: torch.device
     ) -> None:
         self._home, self._heat, self._used, self._keys = home, heat, used, len(stored)
-        self._most = 2 * used * layers  # A use takes a spare slot, or has one passed over.
         self._first_keys = home.first_keys()
         self._moved_bytes = [stored[key].size for key in self._first_keys]
-        entries, lines = round_up(3 * self._keys, 2), 2 * (_HEADER + self._most)
-        ends = list(accumulate([entries] + [lines] * len(self._first_keys)))
+        ends = list(accumulate([4 * self._keys] + [2 + 2 * SPARE_SLOTS] * len(self._first_keys)))
         self._here = torch.zeros(ends[-1], dtype=torch.int64, pin_memory=device.type == "cuda")
         self._there = torch.zeros(ends[-1], dtype=torch.int64, device=device)
         first, *rest = np.split(self._here.numpy(), ends[:-1])
-        self._at_home, self._in_ram, self._uses = first[: 3 * self._keys].reshape(3, -1)
+        self._at_home, self._in_ram, self._uses, self._heats = first.reshape(4, -1)
         self._spares = [each.reshape(-1, 2) for each in rest]
         self._lent: list[np.ndarray] = []
         table, *lists = self._there.tensor_split(ends[:-1])
@@ -57,15 +45,16 @@ class Ledger:
         self._in_ram[:] = reachable.all_addresses() if reachable else 0
         if not self._in_ram[absent].all():
             return None
+        self._heats[:] = self._heat.levels()
         for key, lines in zip(self._first_keys, self._spares, strict=True):
             shelf = self._home.shelf(key)
             holders = shelf.holders[: shelf.open]
             (slots,) = np.nonzero((holders == NOWHERE) | (self._in_ram[holders] != 0))
             if len(slots) < self._used:
                 return None
-            slots = slots[self._heat.values[holders[slots]].argsort()[: self._most]]
-            lines[:_HEADER] = (len(slots), 0), (0, 0)
-            lines[_HEADER:][: len(slots)].T[:] = self._home.starts(key)[slots], holders[slots]
+            slots = slots[self._heat.values[holders[slots]].argsort()[:SPARE_SLOTS]]
+            lines[0], lines[1:] = 0, (0, NOWHERE)
+            lines[1:][: len(slots)].T[:] = self._home.starts(key)[slots], holders[slots]
             self._lent.append(slots)
         return int(absent.sum())
 
@@ -79,7 +68,7 @@ class Ledger:
             yield
             self._here.copy_(self._there)
             for shelf, slots, lines in zip(shelves, self._lent, self._spares, strict=False):
-                shelf.assign(slots, lines[_HEADER:, 1][: len(slots)])
+                shelf.assign(slots, lines[1:, 1][: len(slots)])
         except BaseException:  # Nobody knows what they hold now.
             for shelf, slots in zip(shelves, self._lent, strict=False):
                 shelf.assign(slots, NOWHERE)
@@ -88,6 +77,6 @@ class Ledger:
 
     def counts(self) -> tuple[int, int, int]:
         """Of the last lending: the experts used, those that were missed, and the bytes fetched."""
-        tallies = [lines[1].tolist() for lines in self._spares[: len(self._lent)]]
+        tallies = [lines[0].tolist() for lines in self._spares[: len(self._lent)]]
         size = sum(n * size for (n, _), size in zip(tallies, self._moved_bytes, strict=False))
         return int(np.count_nonzero(self._uses)), sum(map(sum, tallies)), size

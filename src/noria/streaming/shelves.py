@@ -38,6 +38,10 @@ class Heat:
     def note_all(self, uses: NDArray[np.int64]) -> None:
         self.values[:-1] += uses * self._weight
 
+    def levels(self) -> NDArray[np.int64]:
+        """In 256ths of a use in this pass."""
+        return np.array(self.values[:-1] * (256 / self._weight), np.int64)
+
 
 class Shelf:
     """One tier's slots of one size. Only the first `open` may be used."""

@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from noria.kernels.interface import SPARE_SLOTS
 from noria.kernels.triton.experts import BIASES, COUNT, FIRST, LINE, RESULTS
 
 _LEAST = constexpr(-3e38)
 _NO_KEY = constexpr(1 << 30)
+_SPARES, _TOO_HOT = constexpr(SPARE_SLOTS), constexpr(1 << 23)
 
 
 @triton.jit(do_not_specialize=["stride"])
@@ -40,24 +42,26 @@ def choose(
 
 
 @triton.jit
-def _lodge(key: tensor, home: tensor, entries: tensor, spares: tensor, FEW: constexpr) -> tensor:
-    """Give each absent key the next spare slot that this row does not need. Returns all homes."""
-    count, cursor, moved = tl.load(spares), tl.load(spares + 1), tl.load(spares + 2)
-    step, is_missed = tl.arange(0, 2 * FEW), home == 0
-    line = spares + 4 + 2 * ((cursor + step) % tl.maximum(count, 1))
-    address, holder = tl.load(line, step < count, 0), tl.load(line + 1, step < count, -1)
+def _lodge(key: tensor, home: tensor, entries: tensor, heats: tensor, spares: tensor) -> tensor:
+    """Give absent keys the coldest spare slots that this row does not need. Returns all homes."""
+    moved, step, is_missed = tl.load(spares), tl.arange(0, _SPARES), home == 0
+    line = spares + 2 + 2 * step
+    address, holder = tl.load(line), tl.load(line + 1)
     is_needed = tl.sum((holder[:, None] == key[None, :]).to(tl.int32), 1) > 0
-    free, missed = ((step < count) & ~is_needed).to(tl.int32), is_missed.to(tl.int32)
-    in_turn = tl.cumsum(free, 0)[:, None] == tl.cumsum(missed, 0)[None, :]
-    paired = tl.where(in_turn, free[:, None] * missed[None, :], 0)
+    heat = tl.load(heats + holder, holder >= 0, -1).to(tl.int32)
+    worth = tl.where((address != 0) & ~is_needed, heat, _TOO_HOT) * _SPARES + step
+    turn, missed = (
+        tl.sum((worth[None, :] <= worth[:, None]).to(tl.int32), 1),
+        is_missed.to(tl.int32),
+    )
+    paired = tl.where(turn[:, None] == tl.cumsum(missed, 0)[None, :], missed[None, :], 0)
     is_taken = tl.sum(paired, 1) > 0
     home += tl.sum(paired * address[:, None], 0)
     tl.debug_barrier()
     tl.store(entries + holder, 0, is_taken & (holder >= 0))
     tl.store(entries + key, home, is_missed)
     tl.store(line + 1, tl.sum(paired * key[None, :], 1), is_taken)
-    tl.store(spares + 1, cursor + tl.max(tl.where(is_taken, step + 1, 0), 0))
-    tl.store(spares + 2, moved + tl.sum(missed, 0))
+    tl.store(spares, moved + tl.sum(missed, 0))
     return home
 
 
@@ -88,11 +92,11 @@ def post(
         quota = tl.load(quotas + tl.sum(missed, 0), volatile=True)
         is_left = (home == 0) & (tl.cumsum(missed, 0) > tl.sum(missed, 0) - quota)
         tl.store(left_keys + pair, tl.where(is_left, key, -1), inside)
-        tl.atomic_add(spares + 3, quota, sem="relaxed")
+        tl.atomic_add(spares + 1, quota, sem="relaxed")
         home = tl.where(is_left, 1, home)
     if FETCHES:
         tl.store(moves + 2 * place, tl.load(entries + keys + key, home == 0, 0), inside)
-        home = _lodge(key, home, entries, spares, FEW)
+        home = _lodge(key, home, entries, entries + 3 * keys, spares)
         tl.store(moves + 2 * place + 1, home, inside)
     line = board + pair * LINE
     result = tl.where(is_left, left_results, results) + pair.to(tl.int64) * result_bytes
