@@ -117,6 +117,7 @@ def main():
     backend = TritonBackend(limits, torch.device("cpu"), card)
     for kernel in compile_all(backend.rehearse(lambda: work(backend)), 2, silent):
         facts = {"name": kernel.name, "shared": kernel.metadata.shared}
+        facts["is_fused"] = kernel.metadata.enable_fp_fusion
         print(json.dumps(facts | {"layouts": tensor_core_layouts(kernel.asm["ttgir"])}))
 
 

@@ -19,7 +19,8 @@ def compiling(*arguments):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="slow, and no different with a GPU")
-def test_every_kernel_compiles_for_an_rtx_3090():
+def test_every_kernel_compiles_for_an_rtx_3090(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     output = compiling(Path(__file__).with_name("offline.py"))
     kernels = [json.loads(line) for line in output.splitlines()]
 
@@ -34,6 +35,7 @@ def test_every_kernel_compiles_for_an_rtx_3090():
     } - {"emit", "one_row_tile", "many_rows_tile"}  # Other kernels call these.
     assert all(counts[name] >= len(TYPES) for name in ("lookup", "one_row", "many_rows", "expand"))
     assert max(kernel["shared"] for kernel in kernels) <= 101_376
+    assert all(kernel["is_fused"] for kernel in kernels)
     # The `mma` instructions are right only if a warp's lanes lie along the last axis.
     for kernel in (each for each in kernels if each["name"] == "many_rows"):
         (layout,) = kernel["layouts"]

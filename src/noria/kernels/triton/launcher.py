@@ -25,6 +25,7 @@ class Launcher:
         return self._rehearsed is not None
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        options["enable_fp_fusion"] = True  # Triton 3.10 is to drop this default, and 3.9 warns.
         if self._rehearsed is None:
             kernel[grid](*arguments, **options)
         else:
