@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, filterfalse
 
-import numpy as np
 from torch import Tensor
 
 from noria.base.errors import warn
@@ -236,7 +235,7 @@ class ExpertCache:
 
     def _bring_all_home(self) -> None:
         """One that is seldom chosen would stay absent, and keep the host in every pass."""
-        for batch in self._batches(np.flatnonzero(self._home.all_addresses() == 0).tolist()):
+        for batch in self._batches(key for key in range(len(self._stored)) if self.absent([key])):
             self.request(batch, batch)
             self.wait_for(batch)
 

@@ -50,10 +50,8 @@ def _lodge(key: tensor, home: tensor, entries: tensor, heats: tensor, spares: te
     is_needed = tl.sum((holder[:, None] == key[None, :]).to(tl.int32), 1) > 0
     heat = tl.load(heats + holder, holder >= 0, -1).to(tl.int32)
     worth = tl.where((address != 0) & ~is_needed, heat, _TOO_HOT) * _SPARES + step
-    turn, missed = (
-        tl.sum((worth[None, :] <= worth[:, None]).to(tl.int32), 1),
-        is_missed.to(tl.int32),
-    )
+    turn = tl.sum((worth[None, :] <= worth[:, None]).to(tl.int32), 1)
+    missed = is_missed.to(tl.int32)
     paired = tl.where(turn[:, None] == tl.cumsum(missed, 0)[None, :], missed[None, :], 0)
     is_taken = tl.sum(paired, 1) > 0
     home += tl.sum(paired * address[:, None], 0)
