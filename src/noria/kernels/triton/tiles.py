@@ -83,8 +83,9 @@ def expert_tokens(rows: int, share: float) -> int:
 
 
 def expert_rows(inputs: int, tokens: int, *, is_tall: bool) -> ManyRowsTile:
+    """Tall tiles come in such numbers that they fill the card without splitting their inputs."""
     warps = 2 if tokens > 8 else 1
-    splits = math.gcd(math.ceil(inputs / 128), 4 // warps)
+    splits = 1 if is_tall else math.gcd(math.ceil(inputs / 128), 4 // warps)
     return ManyRowsTile(2 if is_tall else 1, tokens // 8, splits, warps)
 
 
