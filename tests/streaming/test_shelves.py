@@ -65,13 +65,13 @@ def test_the_coldest_makes_way_unless_it_is_guessed_or_the_newcomer_is_colder():
     assert held(shelf) == [0, 2, 5]
 
 
-def test_a_long_prompt_gives_up_first_what_it_will_need_last():
+def test_a_long_prompt_levels_the_layers_that_it_has_passed_before_it_takes_from_others():
     heat = Heat(KEYS)
-    heat.note({0: 1, 3: 9, 4: 5, 7: 2, 9: 3})
-    shelf = filled([0, 3, 4, 7, 9], heat)
-    worth = shelf.worth(heat, [])
-    favour_coming_layers(worth, shelf, layer=2, count=3, keys=KEYS)
-    assert shelf.holders[worth.argsort()].tolist() == [4, 3, 0, 9, 7]
+    heat.note({0: 1, 3: 9, 4: 5, 5: 7, 7: 2, 9: 3, 10: 4})
+    shelf = filled([0, 3, 4, 5, 7, 9, 10], heat)
+    worth = shelf.worth(heat, [7])
+    favour_coming_layers(worth, shelf, layer=2, count=3)
+    assert shelf.holders[worth.argsort(kind="stable")].tolist() == [4, 5, 0, 3, 9, 10, 7]
 
 
 def test_ram_gives_up_what_is_safe_in_vram():

@@ -246,7 +246,7 @@ class ExpertCache:
         shelf = row.shelf(key)
         worth = shelf.worth(self._heat, spared)
         if self._is_long:
-            favour_coming_layers(worth, shelf, key // self._count, self._count, len(self._stored))
+            favour_coming_layers(worth, shelf, key // self._count, self._count)
         return worth
 
     def _read(self, keys: Sequence[int], spared: Sequence[int]) -> None:

@@ -75,11 +75,12 @@ class Shelf:
         return True
 
     def assign(self, slots: NDArray[np.int64], holders: NDArray[np.int64] | int) -> None:
+        for key in self.holders[slots].tolist():
+            self.slot_of[key] = NOWHERE
         self.holders[slots] = holders
-        slot_of = np.full(len(self.slot_of), NOWHERE)
-        slot_of[self.holders] = np.arange(len(self.holders))
-        slot_of[NOWHERE] = NOWHERE
-        self.slot_of = slot_of.tolist()
+        for key, slot in zip(self.holders[slots].tolist(), slots.tolist(), strict=True):
+            self.slot_of[key] = slot
+        self.slot_of[NOWHERE] = NOWHERE
 
     def forget(self, key: int) -> None:
         if (slot := self.slot_of[key]) != NOWHERE:
@@ -91,13 +92,17 @@ class Shelf:
         self.open = open
 
 
-def favour_coming_layers(worth: Worth, shelf: Shelf, layer: int, count: int, keys: int) -> None:
-    """A long pass needs every layer, and so may the next. The one that is furthest off goes first.
+def favour_coming_layers(worth: Worth, shelf: Shelf, layer: int, count: int) -> None:
+    """A long pass needs every layer. Those that it has passed give up their coldest, fullest first.
 
-    That is the layer just passed, which keeps its hottest. The others keep all that they have.
+    That leaves them level, so the next such pass keeps the link busy by fetching one layer ahead.
     """
-    nearness = (layer - 1 - shelf.holders[: shelf.open] // count) % (keys // count)
-    worth += nearness * (worth[np.isfinite(worth)].max(initial=0) + 1)
+    layers = shelf.holders[: shelf.open] // count
+    order = np.lexsort((-worth, layers))
+    layers = layers[order]
+    hotter = np.arange(len(layers)) - layers.searchsorted(layers)
+    levelled = np.where(layers < layer, count, 2 * count) - hotter
+    worth[order] = np.where(np.isfinite(worth[order]), levelled, worth[order])
 
 
 def discount_copies(worth: Worth, outer: Shelf, inner: Shelf, heat: Heat) -> None:
