@@ -191,6 +191,9 @@ def test_triton_hands_some_misses_over_to_the_cpu(plan, cpu_rate, monkeypatch):
     monkeypatch.setattr(Cpu, "open", lambda *arguments: next(backends)(*arguments))
     monkeypatch.setattr(Contest, "note", lambda *_: None)
     monkeypatch.setattr(Dispatcher, "note_cpu_rate", lambda _, rate: taken.append(rate))
+    if HAS_GPU:  # A host that did not wait for the handover would then surely read an old one.
+        post = TritonChooser.post
+        monkeypatch.setattr(TritonChooser, "post", lambda *a: (torch.cuda._sleep(10**6), post(*a)))
     with loaded(replace(running.squeezed(plan, 0, 9 * MIB), cpu_experts=True)) as model:
         dispatcher = model.lead.mixture.dispatcher
         dispatcher.link_rate, dispatcher.cpu_rate = 1e9, cpu_rate

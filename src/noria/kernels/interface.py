@@ -112,12 +112,15 @@ of the fp32 results; then where in `sources` its rows are listed, and their coun
 
 
 class Addends(NamedTuple):
-    """`into[row] += weight * vector`, in order, with the vectors for one row next to each other."""
+    """`into[row] += weight * vector`, in order, with the vectors for one row next to each other.
+
+    A row has no more of them than it chooses experts.
+    """
 
     into: "Tensor"
     rows: "NDArray[np.int64]"
     addresses: "NDArray[np.int64]"
-    """On the device, or in memory from `shared`."""
+    """On the device, or in memory from `shared`; aligned to 16 bytes."""
     weights: "NDArray[np.float32]"
 
 
@@ -139,10 +142,10 @@ class Directory(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """How a single row leaves some of its absent experts to the CPU. All in `shared` memory."""
+    """How a single row leaves some of its absent experts to the CPU. The CPU's side is `shared`."""
 
     quotas: "Tensor"
-    """int64 `[used + 1]`: how many to leave, for each count of absent ones"""
+    """int64 `[used + 1]`, on the device: how many to leave, for each count of absent ones"""
     keys: "Tensor"
     """int64 `[used]`, from the device: its choices in rising order, with -1 for those it keeps"""
     x: "Tensor"
@@ -170,7 +173,7 @@ class Errand(NamedTuple):
 
 
 class Chooser(Protocol):
-    """What a device does about experts without the host. All but `mark` can be captured.
+    """What a device does about experts without the host. All but the wait can be captured.
 
     `post`, `multiply` and `combine` in turn give the bits of `Backend.experts`.
     """
@@ -184,11 +187,11 @@ class Chooser(Protocol):
     def post(self, errand: Errand) -> None:
         """Find the chosen experts, give slots to absent ones, and fill in the handover."""
 
-    def mark(self) -> Callable[[], None]:
-        """The function waits for what has been launched so far."""
+    def wait_for_handover(self) -> None:
+        """Of the last `post` that was launched or replayed. What follows it runs on."""
 
     def multiply(self, errand: Errand) -> None:
-        """Fetch and multiply what was posted. Errands of one kind and size are alike for this."""
+        """Fetch and multiply what was posted."""
 
     def combine(self, into: "Tensor") -> None:
         """Add the results, the CPU's among them."""

@@ -10,7 +10,7 @@ from functools import partial
 
 from torch import Tensor
 
-from noria.kernels.interface import Chooser, Handover
+from noria.kernels.interface import Chooser
 from noria.kernels.replays import Replays
 from noria.model.contest import Contest
 from noria.model.dispatch import SMALL_EXPERT
@@ -62,46 +62,32 @@ class Autopilot:
         *,
         fetches: bool,
     ) -> None:
-        def work() -> None:
+        """A layer's sum is launched with the next layer, since the CPU may have a part in it."""
+        chooser, mixture = self._chooser, self._mixture
+        errand = partial(mixture.errand, rows=len(x), fetches=fetches)
+        handover = mixture.handover() if fetches else None
+
+        def run_layer(layer: int) -> None:
+            own = errand(layer)._replace(handover=handover)
+            if layer > layers.start:
+                chooser.combine(x)
+            up_to_choice(layer)
+            chooser.post(own)
+            chooser.multiply(own)
+
+        def run_all() -> None:
             for layer in layers:
-                up_to_choice(layer)
-                errand = self._mixture.errand(layer, len(x), fetches=fetches)
-                self._chooser.post(errand)
-                self._chooser.multiply(errand)
-                self._chooser.combine(x)
+                run_layer(layer)
+            chooser.combine(x)
 
         if not layers.start:
             self._cache.begin_pass(is_long=False)
         with self._cache.lending():
-            if fetches and (handover := self._mixture.handover()):
-                self._run_helped(layers, x, shape, up_to_choice, handover)
-            else:
-                self._replays.run((layers, shape, fetches), work)
-
-    def _run_helped(
-        self,
-        layers: range,
-        x: Tensor,
-        shape: Hashable,
-        up_to_choice: Callable[[int], None],
-        handover: Handover,
-    ) -> None:
-        """The device still decides. While it fetches its share, the CPU multiplies the rest.
-
-        A layer's sum is launched with the next layer, once the CPU's results are there.
-        """
-        chooser, errand = self._chooser, partial(self._mixture.errand, rows=1, fetches=True)
-
-        def up_to_post(layer: int) -> None:
-            if layer > layers.start:
-                chooser.combine(x)
-            up_to_choice(layer)
-            chooser.post(errand(layer)._replace(handover=handover))
-
-        for layer in layers:
-            self._replays.run((layers, layer, shape, "post"), partial(up_to_post, layer))
-            wait_for_post, own = chooser.mark(), errand(layer)
-            self._replays.run(own.kind, partial(chooser.multiply, own))
-            wait_for_post()
-            self._mixture.take_over(layer)
-        chooser.combine(x)
+            if not handover:
+                self._replays.run((layers, shape, fetches), run_all)
+                return
+            for layer in layers:
+                self._replays.run((layer, layers, shape), partial(run_layer, layer))
+                chooser.wait_for_handover()
+                mixture.take_over(layer)
+            chooser.combine(x)

@@ -56,7 +56,7 @@ class Mixture:
         self.routed = wide.new_empty(plan.capacity.pass_rows, routed_width(config))
         """For each row: its input to the experts, two routers' logits, and their choices."""
         self._mirror = backend.shared(FEW_ROWS * routed_width(config)).view(FEW_ROWS, -1)
-        self._quotas = backend.shared(2 * (config.experts.used + 1)).view(torch.int64)
+        self._quotas = wide.new_zeros(config.experts.used + 1, dtype=torch.int64)
         self._left_keys = backend.shared(2 * config.experts.used).view(torch.int64)
         self._first_rows = np.zeros(config.experts.used, np.int64)
         self._biases = _read_biases(plan)
@@ -113,7 +113,7 @@ class Mixture:
         quotas = self.dispatcher.quotas(self._experts.used) if self.dispatcher else []
         if not (self._cpu and any(quotas)):
             return None
-        self._quotas.numpy()[:] = quotas
+        self._quotas.copy_(torch.tensor(quotas), non_blocking=True)
         return Handover(self._quotas, self._left_keys, self._mirror, self._cpu.buffers[0])
 
     def take_over(self, layer: int) -> None:

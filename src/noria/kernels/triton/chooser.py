@@ -1,7 +1,6 @@
 """The `Chooser` interface over the kernels of `routing.py`."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,7 +20,8 @@ _BLOCK = 1024
 class TritonChooser:
     def __init__(self, launch: Launcher, products: GroupedProducts, used: int) -> None:
         self._launch, self._products, self._used = launch, products, used
-        self._marked = torch.cuda.Event() if launch.device.type == "cuda" else None
+        is_cuda = launch.device.type == "cuda"  # Else Triton's interpreter, which works in turn.
+        self._handed_over = torch.cuda.Event(external=True) if is_cuda else None
 
     def choose(self, logits: Tensor, out: Tensor, scale: float, *, normalised: bool) -> None:
         (rows, routers, count), used = logits.shape, out.shape[-1]
@@ -45,12 +45,12 @@ class TritonChooser:
         if handover:
             width = errand.kind.width
             self._launch(experts.carry, (math.ceil(width / _BLOCK),), x, handover.x, width, _BLOCK)
+            if self._handed_over:
+                self._handed_over.record()
 
-    def mark(self) -> Callable[[], None]:
-        if self._marked is None:  # Triton's interpreter
-            return lambda: None
-        self._marked.record()
-        return self._marked.synchronize
+    def wait_for_handover(self) -> None:
+        if self._handed_over:
+            self._handed_over.synchronize()
 
     def multiply(self, errand: Errand) -> None:
         rows = len(errand.x)
@@ -67,4 +67,4 @@ class TritonChooser:
         """On the board: the list of rows, the lines to be summed, and the moves."""
         listed = rows * self._used * experts.LINE.value
         summed = listed + round_up(rows, 2)
-        return listed, summed, summed + round_up(3 * rows * self._used + 1, 2)
+        return listed, summed, summed + round_up(3 * rows * self._used, 2)

@@ -96,18 +96,27 @@ def many_rows(
 
 
 @triton.jit
-def combine(board: tensor, x: tensor, stride: tensor, width: tensor, BLOCK: constexpr) -> None:
-    """A row's first line does the work of all its lines. A row of -1 ends the board."""
+def combine(
+    board: tensor, x: tensor, stride: tensor, width: tensor, USED: constexpr, BLOCK: constexpr
+) -> None:
+    """A row's first line does the work of all its lines, at most `USED`. A row of -1 is none.
+
+    All addends are asked for before any is added, since the CPU's come over the link.
+    """
     line = board + tl.program_id(0) * 3
     row = tl.load(line)
     if (row < 0) | (row == tl.load(line - 3, tl.program_id(0) > 0, -1)):
         return
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
-    total = tl.load(x + row * stride + columns, inside)
-    while tl.load(line) == row:
-        addend = tl.load(line + 1).to(tl.pointer_type(tl.float32))
-        weight = tl.load(line + 2).to(tl.float64, bitcast=True).to(tl.float32)
-        total += weight * tl.load(addend + columns, inside, volatile=True)
-        line += 3
-    tl.store(x + row * stride + columns, total, inside)
+    masks, addresses, weights, addends = (), (), (), ()
+    for i in tl.static_range(USED):
+        exists, at = tl.program_id(0) + i < tl.num_programs(0), line + 3 * i
+        masks += (columns < tl.where(tl.load(at, exists, -1) == row, width, 0),)
+        addresses += (tl.multiple_of(tl.load(at + 1, exists).to(tl.pointer_type(tl.float32)), 16),)
+        weights += (tl.load(at + 2, exists).to(tl.float64, bitcast=True).to(tl.float32),)
+    for i in tl.static_range(USED):
+        addends += (tl.load(addresses[i] + columns, masks[i], volatile=True),)
+    total = tl.load(x + row * stride + columns, masks[0])
+    for i in tl.static_range(USED):
+        total = tl.where(masks[i], total + weights[i] * addends[i], total)
+    tl.store(x + row * stride + columns, total, masks[0])

@@ -101,7 +101,7 @@ class GroupedProducts:
         self, board: Tensor, shape: _Shape, x: Tensor, wide: Tensor, addends: Addends | None
     ) -> None:
         start = shape.tiles * _LINE + shape.listed
-        size = start + 3 * shape.summed + 1
+        size = start + 3 * shape.summed
         self._launch(experts.carry, (math.ceil(size / _BLOCK),), board, self.board, size, _BLOCK)
         if shape.tiles:
             self.multiply(x, wide, shape.kind, shape.tiles)
@@ -110,7 +110,8 @@ class GroupedProducts:
 
     def combine(self, start: int, lines: int, into: Tensor) -> None:
         grid, width = (lines, math.ceil(into.shape[1] / _BLOCK)), into.shape[1]
-        self._launch(experts.combine, grid, self.board[start:], into, into.stride(0), width, _BLOCK)
+        target = (into, into.stride(0), width)
+        self._launch(experts.combine, grid, self.board[start:], *target, self._used, _BLOCK)
 
     def _method(self, rows: int, kind: ExpertKind) -> tuple[int, bool, bool]:
         """The rows in a tile, whether they are int8, and whether to take the tallest tiles."""
@@ -178,7 +179,7 @@ def _write_tiles(
 def _write_addends(board: NDArray[np.int64], addends: Addends) -> int:
     count = len(addends.rows)
     lines = power_above(count)
-    board[3 * count : 3 * lines + 1 : 3] = -1
+    board[3 * count : 3 * lines : 3] = -1
     board[0 : 3 * count : 3], board[1 : 3 * count : 3] = addends.rows, addends.addresses
     board[2 : 3 * count : 3].view(np.float64)[:] = addends.weights
     return lines

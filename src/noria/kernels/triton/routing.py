@@ -87,7 +87,7 @@ def post(
     is_left = place < 0
     if HANDS_OVER:  # The likeliest stay with the device, which then holds them.
         missed = (home == 0).to(tl.int32)
-        quota = tl.load(quotas + tl.sum(missed, 0), volatile=True)
+        quota = tl.load(quotas + tl.sum(missed, 0))
         is_left = (home == 0) & (tl.cumsum(missed, 0) > tl.sum(missed, 0) - quota)
         tl.store(left_keys + pair, tl.where(is_left, key, -1), inside)
         tl.atomic_add(spares + 1, quota, sem="relaxed")
@@ -109,7 +109,6 @@ def post(
     tl.store(line, row, inside)
     tl.store(line + 1, result, inside)
     tl.store(line + 2, weight, inside)
-    tl.store(board + summed + 3 * USED * tl.num_programs(0), -1)
 
 
 @triton.jit
