@@ -202,7 +202,7 @@ class Mixture:
         size, spared = cache.size(wave[0].key), [run.key for run in wave] + routing.guesses
         right = {run.key for run in routing.runs}.intersection(self._guessed)
         dispatcher.note_guesses(len(right), len(self._guessed))
-        absent = routing.guesses and cache.absent(routing.guesses)
+        absent = cache.absent(routing.guesses)
         self._guessed = list(filter(cache.is_in_ram, absent))
         # After many rows' choices the link has long to itself, and nearly all will be needed. But
         # where the disk sets the pace, an early copy only takes the slot of one more expert.
@@ -281,8 +281,9 @@ class Mixture:
         routed, mirror = self.routed[:rows], self._mirror[:rows]
         for_host = parts(mirror if rows <= FEW_ROWS else routed)[bool(self._home.backend.chooser)]
         views = _Views(routed, mirror, *parts(routed), for_host)
-        if rows <= FEW_ROWS:
-            self._views[rows, routers] = views
+        if len(self._views) > 4 * FEW_ROWS:  # Prompts come in every length.
+            self._views.clear()
+        self._views[rows, routers] = views
         return views
 
     def _time_cpu(self, dispatcher: Dispatcher) -> None:

@@ -1,5 +1,6 @@
 """From a router's logits to the rows that each expert takes."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -57,8 +58,8 @@ def route(choices: Choices, first_key: int, count: int) -> Routing:
         runs = [Run(first_key + own[at], first, 1) for first, at in enumerate(order)]
         guesses = [next_key + number for each in guessed for number in each]
         return Routing(np.zeros(len(own), np.int64), weights[0, 0].take(order), runs, guesses)
-    pairs = stable_order(chosen[:, 0].ravel())
-    counts = np.bincount(chosen[:, 0].ravel())
+    numbers = chosen[:, 0].ravel()
+    pairs, counts = stable_order(numbers), np.bincount(numbers)
     (present,) = counts.nonzero()
     sizes = counts[present].tolist()
     runs = list(map(Run, (present + first_key).tolist(), accumulate(sizes, initial=0), sizes))
@@ -68,25 +69,21 @@ def route(choices: Choices, first_key: int, count: int) -> Routing:
 
 
 def stable_order(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-    """numpy sorts 16-bit numbers by radix, which is several times quicker."""
-    return (numbers.astype(np.uint16) if numbers.max() < 1 << 16 else numbers).argsort(
-        kind="stable"
-    )
+    """numpy sorts numbers of one or two bytes by radix, which is several times quicker."""
+    return numbers.astype(np.min_scalar_type(numbers.max())).argsort(kind="stable")
 
 
 def batches(runs: Sequence[Run], most: int) -> Iterator[list[Run]]:
     """Neighbouring runs of at most `most` pairs together. A run is cut where it must be."""
-    if runs[-1].first + runs[-1].pairs - runs[0].first <= most:
+    begin, end = runs[0].first, runs[-1].first + runs[-1].pairs
+    if end - begin <= most:
         yield list(runs)
         return
-    batch: list[Run] = []
-    room = most
-    for key, first, pairs in runs:
-        while count := min(pairs, room):
-            batch.append(Run(key, first, count))
-            first, pairs, room = first + count, pairs - count, room - count
-            if not room:
-                yield batch
-                batch, room = [], most
-    if batch:
+    firsts = [run.first for run in runs]
+    for start in range(begin, end, most):
+        stop = start + most
+        batch = list(runs[bisect_right(firsts, start) - 1 : bisect_left(firsts, stop)])
+        for at in (0, -1):
+            key, first, pairs = batch[at]
+            batch[at] = Run(key, max(first, start), min(first + pairs, stop) - max(first, start))
         yield batch

@@ -12,7 +12,7 @@ from torch import Tensor
 from noria.planning.experts import window_bytes
 from noria.planning.layout import ALIGNMENT, Group
 from noria.streaming.reader import Reader
-from noria.streaming.shelves import Shelf
+from noria.streaming.shelves import NOWHERE, Shelf
 
 _KERNEL_ALIGNMENT = 16
 
@@ -57,6 +57,11 @@ class SlotRow:
 
     def shelf(self, key: int) -> Shelf:
         return self._shelves[self._sizes[key]]
+
+    def absent(self, keys: Sequence[int]) -> list[int]:
+        """For keys of one size."""
+        slot_of = self.shelf(keys[0]).slot_of if keys else []
+        return [key for key in keys if slot_of[key] == NOWHERE]
 
     def memories(self, keys: Sequence[int]) -> list[Tensor]:
         """For keys of one size."""

@@ -112,8 +112,7 @@ class ExpertCache:
         self._fetched_ahead.clear()
 
     def absent(self, keys: Sequence[int]) -> list[int]:
-        slot_of = self._home.shelf(keys[0]).slot_of
-        return [key for key in keys if slot_of[key] == NOWHERE]
+        return self._home.absent(keys)
 
     def most_at_once(self, key: int) -> int:
         return min(self._home.shelf(key).open, self._host.shelf(key).open)
@@ -145,7 +144,7 @@ class ExpertCache:
             return
         in_ram = list(filter(self.is_in_ram, keys))
         if len(in_ram) < len(keys):
-            self._read(self._on_disk(keys), spared)
+            self._read(self._host.absent(keys), spared)
         if self._link:
             shelf, worth = self._home.shelf(keys[0]), self._worth(self._home, keys[0], spared)
             shelf.cherish(worth, guesses)
@@ -176,7 +175,7 @@ class ExpertCache:
 
     def read_ahead(self, keys: Sequence[int], spared: Sequence[int]) -> None:
         """Start to read absent experts into RAM, if that leaves plenty for those to be chosen."""
-        unread = self._on_disk(keys)
+        unread = self._host.absent(keys)
         if unread and 2 * (len(spared) + len(self._unfinished)) < self._host.shelf(keys[0]).open:
             self._read(unread, spared)
 
@@ -238,9 +237,6 @@ class ExpertCache:
         for batch in self._batches(key for key in range(len(self._stored)) if self.absent([key])):
             self.request(batch, batch)
             self.wait_for(batch)
-
-    def _on_disk(self, keys: Sequence[int]) -> list[int]:
-        return [key for key in keys if self._host.shelf(key).slot_of[key] == NOWHERE]
 
     def _worth(self, row: SlotRow, key: int, spared: Sequence[int]) -> Worth:
         shelf = row.shelf(key)
