@@ -11,7 +11,7 @@ import argparse
 import json
 import subprocess
 import sys
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -34,7 +34,7 @@ PROMPT = 2048
 
 
 def ours(path: Path) -> dict[str, Any]:
-    """Decoding is also timed with the host in every layer, and then without each of its aids."""
+    """Decoding is also timed without the CPU's help, and with the host in every layer."""
     plan = Planner.here(Source(path), LoadOptions(ctx_size=4096, draft="none")).plan()
     from_disk = plan.streamed_bytes("disk")
     tokens = int(min(20e9 / from_disk, 32)) if from_disk else 64
@@ -45,14 +45,13 @@ def ours(path: Path) -> dict[str, Any]:
         }
         measure_pass(model, 1, 0, 2 if from_disk else 16, seed=1)
         results["decode"] = measure_pass(model, 1, 0, tokens, seed=2)
-        model.lead.autopilot = None
-        aids = {"host": nullcontext()} if not from_disk else {}
-        if aids and not plan.is_resident:
-            aids["host, no CPU"] = patch.object(dispatcher, "cpu_rate", None)
-            aids["host, not ahead"] = patch.object(dispatcher, "room_ahead", lambda size: 0)
-        for seed, (name, change) in enumerate(aids.items(), 3):
-            with change:
-                results[f"decode, {name}"] = measure_pass(model, 1, 0, tokens // 2, seed=seed)
+        if not (from_disk or plan.is_resident):
+            with patch.object(dispatcher, "cpu_rate", None):
+                results["decode, no CPU"] = measure_pass(model, 1, 0, tokens // 2, seed=3)
+            model.lead.autopilot = None
+            results["decode, host"] = measure_pass(model, 1, 0, tokens // 2, seed=4)
+            with patch.object(dispatcher, "room_ahead", lambda size: 0):
+                results["decode, host, not ahead"] = measure_pass(model, 1, 0, tokens // 2, seed=5)
         print(dispatcher, file=sys.stderr)
     return {case: measured._asdict() for case, measured in results.items()}
 
