@@ -9,7 +9,7 @@ from support.blocks import random_matrix
 
 from noria.base.errors import NoriaError, NoriaWarning
 from noria.formats.tensor_types import TYPES
-from noria.kernels.cpu import attention, elementwise, operands, products, rope
+from noria.kernels.cpu import attention, elementwise, expert_batch, operands, products, rope
 from noria.kernels.cpu.backend import CpuBackend
 from noria.kernels.cpu.jit import scheduler, targets
 from noria.kernels.cpu.jit.compiler import Compiler, compile_object
@@ -83,6 +83,7 @@ def test_an_unknown_processor_is_named(monkeypatch):
 def test_kernels_compile_for_every_target(target, elf_machine):
     kernels = [(products.one_row, TYPES[name]) for name in SAMPLE]
     kernels += [(scheduler.lead,), (scheduler.assist,), (operands.gated, "silu")]
+    kernels += [(scheduler.lead_to_end,), (expert_batch.across_jobs,)]
     layout = PageLayout(1, 32, CacheTypes("f16", "q8_0"))
     kernels += [(rope.rotate_and_store, layout, True), (attention.attend, layout, 1, True)]
     kernels += [(operands.gathered,), (operands.gated, "clamped_swiglu"), (elementwise.combine,)]

@@ -21,6 +21,7 @@ from noria.kernels.cpu import (
     products,
     rope,
 )
+from noria.kernels.cpu.expert_batch import ExpertBatch
 from noria.kernels.cpu.experts import ExpertSteps, NativeExperts
 from noria.kernels.cpu.jit.compiler import Compiler, Kernel
 from noria.kernels.cpu.jit.pool import Pool
@@ -221,7 +222,7 @@ class CpuBackend:
                 raise ValueError(f"A matrix of {inputs} inputs cannot take rows of {x.width}.")
             if kind == EXL2 and not (order and order == permuted_for):
                 steps, permuted_for = steps + self._permuting(x, data), order
-            step, units = products.product_step(self._compiler, kind, x.rows, outputs)
+            step, units = products.product_step(self._compiler, kind, x.rows == 1, outputs)
             steps += step(
                 units,
                 weights=data.data_ptr(),
@@ -327,6 +328,10 @@ class CpuBackend:
         steps = {kind: self._expert_steps.templates(x, kind, gate_up) for kind in set(kinds)}
         templates = [steps[kind] for kind in kinds]
         return NativeExperts(self._pool.addresses, templates, x, biases, (self, gate_up))
+
+    def expert_batch(self, x: "Tensor", kinds: Sequence[ExpertKind]) -> ExpertBatch:
+        """Make a batch in which native code takes runs of the rows `x` through experts."""
+        return ExpertBatch(self._compiler, self._pool, x, kinds)
 
     def shared(self, count: int) -> "Tensor":
         import torch

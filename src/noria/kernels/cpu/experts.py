@@ -21,8 +21,23 @@ if TYPE_CHECKING:
 MARK = 1 << 57
 """A template holds `(n + 1) * MARK + offset` where it needs its jobs' n-th number + `offset`."""
 _NUMBERS, _MOST_TOGETHER = 6, 8
-_Step: TypeAlias = tuple[int, Callable[[int], bytes]]
+Step: TypeAlias = tuple[int, Callable[[int], bytes]]
 """Its count of units, and the step for any such count."""
+
+
+class JobArguments(NamedTuple):
+    """What differs between the jobs of one kind: addresses, and the count of rows."""
+
+    gate: int
+    up: int
+    down: int
+    biases: int
+    out: int
+    sources: int
+    rows: int
+    coded: int
+    floats: int
+    gate_up: int
 
 
 class NativeExperts(NamedTuple):
@@ -103,58 +118,76 @@ class ExpertSteps:
 
     def _one(
         self, kind: ExpertKind, rows: int, job: int, x: int, stride: int, gate_up: int
-    ) -> list[list[_Step]]:
-        """A job's stages, whose steps are independent. It has a row of the scratch to itself."""
-        marks = ((job * _NUMBERS + n + 1) * MARK for n in range(_NUMBERS))
-        gate, up, down, scales, out, sources = marks
-        biases = scales + 4 * SCALE_WORDS * kind.has_scales
-        width, ffn_dim, (coded, floats) = kind.width, kind.intermediate_size, self._row_bytes
-        own = {
-            "rows": rows,
-            "coded": self._coded + job * coded,
-            "floats": self._floats + job * floats,
-        }
-        permuted = own | {form: own[form] + self._to_permuted for form in ("coded", "floats")}
-        gate_up += job * 8 * ffn_dim
+    ) -> list[list[Step]]:
+        """A job's stages. It has a row of the scratch to itself."""
+        gate, up, down, biases, out, sources = (mark(job * _NUMBERS + n) for n in range(_NUMBERS))
+        coded, floats = self._row_bytes
+        arguments = JobArguments(
+            gate, up, down, biases, out, sources, rows, self._coded + job * coded,
+            self._floats + job * floats, gate_up + job * 8 * kind.intermediate_size,
+        )  # fmt: skip
+        return job_stages(self._compiler, kind, rows == 1, arguments, x, stride, self._to_permuted)
 
-        def product(role: int, weights: int, out: int, outputs: int, inputs: int) -> _Step:
-            type = kind.types[role]
-            step, units = products.product_step(self._compiler, type, rows, outputs)
-            return units, partial(
-                step, weights=weights, outputs=outputs, inputs=inputs, out=out,
-                row_bytes=type.row_step(inputs), stride=outputs if role == 2 else 2 * outputs,
-                scale=1.0, add=0, **(permuted if type == EXL2 else own),
-                factor=scales + 4 * role if kind.has_scales else products.NO_FACTOR,
-            )  # fmt: skip
 
-        def permuting(role: int, matrix: int, inputs: int) -> list[_Step]:
-            if kind.types[role] != EXL2:
-                return []
-            step, source = self._kernel(operands.permuted).step, {"x": own["floats"], "stride": 0}
-            return [(rows, partial(step, width=inputs, matrix=matrix, **source, **permuted))]
+def mark(number: int) -> int:
+    """What stands in a template for that number of its jobs."""
+    return (number + 1) * MARK
 
-        def biased(out: int, columns: int, biases: int) -> list[_Step]:
-            if not kind.has_biases:
-                return []
-            add = self._kernel(elementwise.add).step
-            sizes = {"stride": columns, "width": columns, "other_stride": 0}
-            return [(rows, partial(add, x=out, other=biases, scale=1.0, **sizes))]
 
-        gathered = self._kernel(operands.gathered).step
-        gated = self._kernel(operands.gated, kind.activation).step
-        return [
-            [(rows, partial(gathered, x=x, stride=stride, width=width, sources=sources, **own))],
-            permuting(0, gate, width),
-            [
-                product(0, gate, gate_up, ffn_dim, width),
-                product(1, up, gate_up + 4 * ffn_dim, ffn_dim, width),
-            ],
-            biased(gate_up, 2 * ffn_dim, biases),
-            [(rows, partial(gated, x=gate_up, stride=2 * ffn_dim, width=ffn_dim, **own))],
-            permuting(2, down, ffn_dim),
-            [product(2, down, out, width, ffn_dim)],
-            biased(out, width, biases + 8 * ffn_dim),
-        ]
+def job_stages(
+    compiler: Compiler,
+    kind: ExpertKind,
+    is_one_row: bool,
+    job: JobArguments,
+    x: int,
+    stride: int,
+    to_permuted: int,
+) -> list[list[Step]]:
+    """The stages that take rows of `x` through one expert. A stage's steps are independent."""
+    gate, up, down, scales, out, sources, rows, coded, floats, gate_up = job
+    biases = scales + 4 * SCALE_WORDS * kind.has_scales
+    width, ffn_dim = kind.width, kind.intermediate_size
+    own = {"rows": rows, "coded": coded, "floats": floats}
+    permuted = own | {"coded": coded + to_permuted, "floats": floats + to_permuted}
+
+    def product(role: int, weights: int, out: int, outputs: int, inputs: int) -> Step:
+        type = kind.types[role]
+        step, units = products.product_step(compiler, type, is_one_row, outputs)
+        return units, partial(
+            step, weights=weights, outputs=outputs, inputs=inputs, out=out,
+            row_bytes=type.row_step(inputs), stride=outputs if role == 2 else 2 * outputs,
+            scale=1.0, add=0, **(permuted if type == EXL2 else own),
+            factor=scales + 4 * role if kind.has_scales else products.NO_FACTOR,
+        )  # fmt: skip
+
+    def permuting(role: int, matrix: int, inputs: int) -> list[Step]:
+        if kind.types[role] != EXL2:
+            return []
+        step, source = compiler.kernel(operands.permuted).step, {"x": own["floats"], "stride": 0}
+        return [(rows, partial(step, width=inputs, matrix=matrix, **source, **permuted))]
+
+    def biased(out: int, columns: int, biases: int) -> list[Step]:
+        if not kind.has_biases:
+            return []
+        add = compiler.kernel(elementwise.add).step
+        sizes = {"stride": columns, "width": columns, "other_stride": 0}
+        return [(rows, partial(add, x=out, other=biases, scale=1.0, **sizes))]
+
+    gathered = compiler.kernel(operands.gathered).step
+    gated = compiler.kernel(operands.gated, kind.activation).step
+    return [
+        [(rows, partial(gathered, x=x, stride=stride, width=width, sources=sources, **own))],
+        permuting(0, gate, width),
+        [
+            product(0, gate, gate_up, ffn_dim, width),
+            product(1, up, gate_up + 4 * ffn_dim, ffn_dim, width),
+        ],
+        biased(gate_up, 2 * ffn_dim, biases),
+        [(rows, partial(gated, x=gate_up, stride=2 * ffn_dim, width=ffn_dim, **own))],
+        permuting(2, down, ffn_dim),
+        [product(2, down, out, width, ffn_dim)],
+        biased(out, width, biases + 8 * ffn_dim),
+    ]
 
 
 def _batches(jobs: Sequence[ExpertJob], most: int) -> Iterator[list[ExpertJob]]:

@@ -8,7 +8,7 @@ to group `g`:
     1 vector    scales
     3 vectors   sums of codes: of the whole group, its first half and its second half
 
-The last span is padded with zeros.
+The last span is padded with zeros. The float form is left out if its address is zero.
 """
 
 import math
@@ -72,8 +72,9 @@ class _Rows:
                 values = f.variable(_GROUP, 0.0)
                 with f.when(column < self.width):
                     values.value = group_at(column * F32.bytes)
-                floats = self._floats + (column // FLOAT_SPAN * self._rows + row) * FLOAT_SPAN_BYTES
-                (floats + column % FLOAT_SPAN * F32.bytes).store(values.value)
+                with f.when(self._floats.differs(Value(f, ADDRESS, "null"))):
+                    offset = (column // FLOAT_SPAN * self._rows + row) * FLOAT_SPAN_BYTES
+                    (self._floats + offset + column % FLOAT_SPAN * F32.bytes).store(values.value)
                 scale, rounded = quantise(values.value)
                 (span + SCALES * FLOATS.bytes + group * F32.bytes).store(scale)
                 (codes + group * GROUP).store(rounded)

@@ -30,12 +30,12 @@ NO_FACTOR = ctypes.addressof(_ONE)
 
 
 def product_step(
-    compiler: Compiler, kind: TensorType, rows: int, outputs: int
+    compiler: Compiler, kind: TensorType, is_one_row: bool, outputs: int
 ) -> tuple[Callable[..., bytes], int]:
     """What packs a step of the right kernel for a product, and its count of units."""
     if kind == EXL2:
-        return compiler.kernel(by_columns, rows == 1).step, -(-outputs // _TILE_COLUMNS)
-    write = one_row if rows == 1 else many_rows
+        return compiler.kernel(by_columns, is_one_row).step, -(-outputs // _TILE_COLUMNS)
+    write = one_row if is_one_row else many_rows
     return compiler.kernel(write, kind).step, -(-outputs // TILE_OUTPUTS)
 
 

@@ -11,6 +11,8 @@ CODED_SPAN_BYTES = CODED_SPAN + 4 * 32
 FLOAT_SPAN = 64
 FLOAT_SPAN_BYTES = 4 * FLOAT_SPAN
 
+_JOB_BYTES = 96
+"""An `ExpertBatch` has twelve int64 for each job, and at most one job for each row."""
 _STACK_BYTES = 128 * KIB
 _CODE_BYTES = 4 * MIB
 
@@ -20,13 +22,16 @@ def widest_operand(limits: Limits) -> int:
     return max(limits.inputs, limits.heads * limits.head_dim)
 
 
+def operand_row_bytes(inputs: int) -> tuple[int, int]:
+    """The sizes of one row in the operand's two forms: int8 codes and floats."""
+    padded = round_up(inputs, CODED_SPAN)
+    return padded // CODED_SPAN * CODED_SPAN_BYTES, padded // FLOAT_SPAN * FLOAT_SPAN_BYTES
+
+
 def operand_bytes(limits: Limits) -> tuple[int, int]:
     """The sizes of the operand's two forms: int8 codes and floats."""
-    inputs = round_up(widest_operand(limits), CODED_SPAN)
-    return (
-        limits.rows * inputs // CODED_SPAN * CODED_SPAN_BYTES,
-        limits.rows * inputs // FLOAT_SPAN * FLOAT_SPAN_BYTES,
-    )
+    coded, floats = operand_row_bytes(widest_operand(limits))
+    return limits.rows * coded, limits.rows * floats
 
 
 def all_operand_bytes(limits: Limits) -> int:
@@ -37,3 +42,9 @@ def all_operand_bytes(limits: Limits) -> int:
 def scratch_bytes(limits: Limits, threads: int) -> int:
     """An upper bound on the operand, the threads' stacks, and kernels with their recorded steps."""
     return all_operand_bytes(limits) + threads * _STACK_BYTES + _CODE_BYTES
+
+
+def expert_batch_bytes(room: int, width: int, intermediate_size: int, permutes_inputs: bool) -> int:
+    """The size of an `ExpertBatch` of `room` rows: operands, results of gate and up, and jobs."""
+    operand = sum(operand_row_bytes(max(width, intermediate_size))) * (2 if permutes_inputs else 1)
+    return room * (operand + 8 * intermediate_size + _JOB_BYTES)

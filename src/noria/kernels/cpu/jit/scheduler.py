@@ -51,7 +51,7 @@ def lead(f: Function) -> None:
         units = step.item(I64, 1)
         alone = (units < 2) | _at(f, "threads").load(I64).equals(1)
         with f.when(alone):
-            _run(step, f.value(I64, 0), units)
+            run_units(step, f.value(I64, 0), units)
         with f.when(alone ^ 1):
             _at(f, "step").store(step)
             shares = units.min(_at(f, "threads").load(I64) * _SHARES_PER_THREAD)
@@ -64,6 +64,22 @@ def lead(f: Function) -> None:
             _await_helpers(f)
         _at(f, "next_step").store(step + STEP_BYTES)
         steps.only_while((_at(f, "next_step").load(I64) < f.last) & (_now_ns(f) < deadline))
+
+
+def lead_to_end(f: Function) -> None:
+    """Lead through all steps from `start` to `end`, and store the time taken at `elapsed_ns`.
+
+    Only the slots are read, so a foreign thread may call this as `void f(void *slots)`.
+    """
+    lead, state, next_step, start, end, elapsed_ns = f.arguments(
+        lead=ADDRESS, state=ADDRESS, next_step=ADDRESS, start=I64, end=I64, elapsed_ns=ADDRESS
+    )
+    began = _now_ns(f)
+    next_step.store(start)
+    with f.repeat() as turns:
+        turns.only_while(next_step.load(I64) < end)
+        f.emit(f"call void {lead.name}({state}, i64 0, {end})")
+    f.emit(f"store atomic {(_now_ns(f) - began).max(1)}, {elapsed_ns} release, align 8")
 
 
 def assist(f: Function) -> None:
@@ -92,7 +108,7 @@ def together(f: Function) -> None:
     (each,) = f.arguments(each=I64)
     with f.range(f.first // each, (f.last - 1) // each + 1) as member:
         step = f.slots + ((member + 1) * STEP_BYTES - 2 * SLOT_BYTES)
-        _run(step, (f.first - member * each).max(0), (f.last - member * each).min(each))
+        run_units(step, (f.first - member * each).max(0), (f.last - member * each).min(each))
 
 
 def _work(f: Function) -> None:
@@ -111,7 +127,7 @@ def _work(f: Function) -> None:
         first, last = (
             units - n - (units - shares) * n * n // (shares * shares) for n in (left, left - 1)
         )
-        _run(step, first, last)
+        run_units(step, first, last)
         done.value += 1
     with f.when(done.value > 0):
         unfinished = _change(f, "sub", "unfinished", done.value) - done.value
@@ -128,7 +144,8 @@ def _await_helpers(f: Function) -> None:
         _sleep(f, "work_ended")
 
 
-def _run(step: Value, first: Value, last: Value) -> None:
+def run_units(step: Value, first: Value, last: Value) -> None:
+    """Call the kernel of the step at an address, for the units `first..last - 1`."""
     kernel, slots = step.load(ADDRESS), step + 2 * SLOT_BYTES
     step.function.emit(f"call void {kernel.name}({slots}, {first}, {last})")
 
