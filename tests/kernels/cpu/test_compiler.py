@@ -1,4 +1,5 @@
 import platform
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from noria.kernels.cpu.jit.pool import Pool
 from noria.kernels.pages import CacheTypes, PageLayout
 
 # Between them, these types use every instruction that differs between targets.
-SAMPLE = ["F16", "Q8_0", "Q6_K", "IQ4_NL"]
+SAMPLE = ["F16", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL", "IQ2_XS"]
 
 
 def answer(number):
@@ -82,6 +83,7 @@ def test_an_unknown_processor_is_named(monkeypatch):
 )
 def test_kernels_compile_for_every_target(target, elf_machine):
     kernels = [(products.one_row, TYPES[name]) for name in SAMPLE]
+    kernels += [(products.many_rows, TYPES["Q4_K"])]
     kernels += [(scheduler.lead,), (scheduler.assist,), (operands.gated, "silu")]
     kernels += [(scheduler.lead_to_end,), (expert_batch.across_jobs,)]
     layout = PageLayout(1, 32, CacheTypes("f16", "q8_0"))
@@ -91,6 +93,15 @@ def test_kernels_compile_for_every_target(target, elf_machine):
         function = Function(target)
         write(function, *constants)
         assert compile_object(function, "kernel")[18] == elf_machine
+
+
+def test_only_the_product_for_many_rows_uses_512_bit_registers():
+    for write, is_wide in ((products.one_row, False), (products.many_rows, True)):
+        function = Function(targets.AVX512_VNNI)
+        write(function, TYPES["Q4_K"])
+        # The EVEX prefix of `vpdpbusd`, with the bits that say 512, and then its opcode.
+        wide_dot = rb"\x62.[\x05-\x7d][\x40\x48]\x50"
+        assert bool(re.search(wide_dot, compile_object(function, "kernel"), re.DOTALL)) == is_wide
 
 
 @pytest.mark.parametrize("name", SAMPLE)

@@ -66,13 +66,11 @@ class ExpertBatch:
         self._scratch = np.empty(gate_up + room * 8 * intermediate_size + CACHE_LINE_BYTES, "u1")
         start = round_up(self._scratch.ctypes.data, CACHE_LINE_BYTES)
         self._sources = np.arange(room, dtype=np.int64)
-        self._buffers = {
-            "sources": (self._sources.ctypes.data, self._sources.itemsize),
-            "coded": (start, coded),
-            "floats": (start + room * coded, floats),
-            "gate_up": (start + gate_up, 8 * intermediate_size),
-        }
-        """Each buffer's address, and its bytes for a row. A job uses the rows that it has in x."""
+        # The fields of `JobArguments` after `rows`. In each buffer, a job has its own rows of x.
+        self._buffers = np.array(
+            [self._sources.ctypes.data, start, start + room * coded, start + gate_up]
+        )
+        self._row_bytes = np.array([self._sources.itemsize, coded, floats, 8 * intermediate_size])
         self._jobs = np.zeros((room, len(_FIELDS)), np.int64)
         self._rows_before = np.zeros(room + 1, np.int64)
         self._elapsed_ns = ctypes.c_int64()
@@ -102,9 +100,9 @@ class ExpertBatch:
             or (first + rows).max() > room
         ):
             raise ValueError(f"A batch needs one or more jobs, each with some of its {room} rows.")
-        self._jobs[:count, : jobs.shape[1]] = jobs
-        for name, (address, row_bytes) in self._buffers.items():
-            self._jobs[:count, _FIELDS.index(name)] = address + first * row_bytes
+        table = self._jobs[:count]
+        table[:, :_ROWS], table[:, _ROWS] = jobs[:, :_ROWS], rows
+        table[:, _ROWS + 1 :] = self._buffers + first[:, None] * self._row_bytes
         rows.cumsum(out=self._rows_before[1 : count + 1])
         costs = self._rows_before[count] + count * program.overheads
         program.steps[:, 1] = costs * _UNITS_PER_ROW

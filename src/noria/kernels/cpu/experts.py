@@ -33,8 +33,8 @@ class JobArguments(NamedTuple):
     down: int
     biases: int
     out: int
-    sources: int
     rows: int
+    sources: int
     coded: int
     floats: int
     gate_up: int
@@ -123,7 +123,7 @@ class ExpertSteps:
         gate, up, down, biases, out, sources = (mark(job * _NUMBERS + n) for n in range(_NUMBERS))
         coded, floats = self._row_bytes
         arguments = JobArguments(
-            gate, up, down, biases, out, sources, rows, self._coded + job * coded,
+            gate, up, down, biases, out, rows, sources, self._coded + job * coded,
             self._floats + job * floats, gate_up + job * 8 * kind.intermediate_size,
         )  # fmt: skip
         return job_stages(self._compiler, kind, rows == 1, arguments, x, stride, self._to_permuted)
@@ -144,7 +144,7 @@ def job_stages(
     to_permuted: int,
 ) -> list[list[Step]]:
     """The stages that take rows of `x` through one expert. A stage's steps are independent."""
-    gate, up, down, scales, out, sources, rows, coded, floats, gate_up = job
+    gate, up, down, scales, out, rows, sources, coded, floats, gate_up = job
     biases = scales + 4 * SCALE_WORDS * kind.has_scales
     width, ffn_dim = kind.width, kind.intermediate_size
     own = {"rows": rows, "coded": coded, "floats": floats}

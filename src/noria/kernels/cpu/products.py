@@ -11,7 +11,7 @@ from collections.abc import Callable
 from noria.formats.tensor_types import EXL2, TensorType
 from noria.kernels.cpu.decoders import span_bytes, spans
 from noria.kernels.cpu.decoders.exl2 import Exl2Group
-from noria.kernels.cpu.decoders.weights import OneGroup
+from noria.kernels.cpu.decoders.weights import OneGroup, Repeated
 from noria.kernels.cpu.jit.compiler import Compiler
 from noria.kernels.cpu.jit.ir import ADDRESS, F32, I64, Function, Value
 from noria.kernels.cpu.jit.vectors import FLOATS, LANES, fold, fold_each, prefetch, sweep
@@ -23,6 +23,10 @@ _TILE_COLUMNS = 128
 _AHEAD_GROUPS = 2
 _TILE_ROWS = 32
 """A tile's sums and one span of its rows fit in 32 KiB of first-level cache together."""
+_WIDE_TILE_ROWS = 48
+"""The same for 48 KiB, which most processors with AVX512-VNNI have."""
+_WIDE_OUTPUTS = 4
+"""The decoded spans of this many outputs take half of AVX-512's registers."""
 _AHEAD_BYTES = 3072
 _ONE = ctypes.c_float(1)
 NO_FACTOR = ctypes.addressof(_ONE)
@@ -83,32 +87,48 @@ def one_row(f: Function, kind: TensorType) -> None:
 
 
 def many_rows(f: Function, kind: TensorType) -> None:
-    """Write the matrix-matrix kernel. It decodes a span once for a whole tile of rows."""
+    """Write the matrix-matrix kernel. It decodes a span once for a whole tile of rows.
+
+    With AVX-512, the spans of several outputs lie side by side, two in a register, and share each
+    load of the operand.
+    """
+    f.vector_bits = f.target.vector_bits
+    abreast = 1 if f.vector_bits == 256 else _WIDE_OUTPUTS
+    tile_rows = _TILE_ROWS if abreast == 1 else _WIDE_TILE_ROWS
+    register, vector = F32[f.vector_bits // F32.bits], F32[abreast * LANES]
     product = _Product(f, kind)
-    tile = f.stack(TILE_OUTPUTS * _TILE_ROWS * FLOATS.bytes)
-    with f.range(f.first, f.last) as unit, f.range(0, product.rows, _TILE_ROWS) as first_row:
+    tile = f.stack(TILE_OUTPUTS * tile_rows * FLOATS.bytes)
+    with f.range(f.first, f.last) as unit, f.range(0, product.rows, tile_rows) as first_row:
         first = unit * TILE_OUTPUTS
         outputs = (product.outputs - first).min(TILE_OUTPUTS)
-        rows = (product.rows - first_row).min(_TILE_ROWS)
+        rows = (product.rows - first_row).min(tile_rows)
 
         def sums(output: Value, row: Value) -> Value:
-            return tile + (output * rows + row) * FLOATS.bytes
+            place = (output // abreast * rows + row) * abreast + output % abreast
+            return tile + place * FLOATS.bytes
 
-        with f.range(0, outputs * rows) as at:
-            (tile + at * FLOATS.bytes).store(f.value(FLOATS, 0.0))
+        with f.range(0, TILE_OUTPUTS // abreast * rows) as at:
+            (tile + at * vector.bytes).store(f.value(vector, 0.0))
         next_tile = product.weights(first + TILE_OUTPUTS)
-        for span, decode in spans(kind, product.inputs):
-            with f.range(0, outputs) as output:
+        # A last short span is taken one output at a time, which saves much of the compile time.
+        for (span, decode), count in zip(spans(kind, product.inputs), (abreast, 1), strict=False):
+            with f.range(0, outputs, count) as output:
                 ahead = (span * TILE_OUTPUTS + output) * span_bytes(kind)
-                prefetch(next_tile + ahead, span_bytes(kind))
-                weights = decode(product.weights(first + output))
+                prefetch(next_tile + ahead, count * span_bytes(kind))
+                # The last output stands in for any that the matrix lacks.
+                chosen = [output, *((output + n).min(outputs - 1) for n in range(1, count))]
+                weights = decode(*(product.weights(first + each) for each in chosen))
                 with f.range(0, rows) as row:
                     at, operand = sums(output, row), product.operand(span, first_row + row)
-                    at.store(weights.accumulate(operand, at.load(FLOATS)))
+                    before = at.load(F32[count * LANES])
+                    at.store(weights.accumulate(Repeated(operand, count), before))
         with f.range(0, rows) as row:
-            for output, lanes in sweep(outputs, LANES):
-                each = [sums(output + lane, row).load(FLOATS) for lane in range(lanes)]
-                results = fold_each(each) if lanes == LANES else fold(each[0])
+            for output, lanes in sweep(outputs, register.lanes):
+                if lanes == 1:
+                    results = fold(sums(output, row).load(FLOATS))
+                else:
+                    places = [sums(output + n, row) for n in range(0, lanes, lanes // LANES)]
+                    results = fold_each([place.load(register) for place in places])
                 product.finish(first_row + row, first + output, results)
 
 

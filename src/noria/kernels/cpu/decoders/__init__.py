@@ -23,17 +23,17 @@ def span_bytes(kind: TensorType) -> int:
     return kind.bytes_for(span_weights(kind))
 
 
-def spans(
-    kind: TensorType, inputs: Value
-) -> Iterator[tuple[Value, Callable[[Value], Codes | Floats]]]:
+def spans(kind: TensorType, inputs: Value) -> Iterator[tuple[Value, Callable[..., Codes | Floats]]]:
     """Write a loop over a row's whole spans, then a branch for a last short one.
 
-    Yields the span's number, and a function that decodes it from the address of any row.
+    Yields the span's number, and a function that decodes it from the address of any row. Given
+    the addresses of several rows, it decodes them side by side.
     """
     f, size = inputs.function, span_weights(kind)
 
-    def decoder(index: Value, groups: Value | None) -> Callable[[Value], Codes | Floats]:
-        return lambda row: DECODERS[kind.name](Span(kind, row + index * span_bytes(kind), groups))
+    def decoder(index: Value, groups: Value | None) -> Callable[..., Codes | Floats]:
+        decode, offset = DECODERS[kind.name], index * span_bytes(kind)
+        return lambda *rows: decode(Span(kind, [row + offset for row in rows], groups))
 
     with f.range(0, inputs // size) as index:
         yield index, decoder(index, None)

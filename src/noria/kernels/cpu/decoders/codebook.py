@@ -8,7 +8,7 @@ from noria.kernels.codebooks import codebook
 from noria.kernels.cpu.decoders.span import Span, each, flags, nibbles
 from noria.kernels.cpu.decoders.weights import Codes
 from noria.kernels.cpu.jit.ir import F16, F32, I8, I16, I32, I64, Value
-from noria.kernels.cpu.jit.vectors import LANES, fold, translate
+from noria.kernels.cpu.jit.vectors import FLOATS, LANES, fold, gather, translate
 
 
 def _translated(span: Span, words: Sequence[Value], zero: int = 0) -> list[Value]:
@@ -62,6 +62,9 @@ def _entries(span: Span, indices: Sequence[Value]) -> list[Value]:
     f, grid = span.function, codebook(span.kind.name)
     table = f.table(grid.tobytes())
     entry = I32 if grid.shape[1] == I32.bytes else I64
+    if indices[0].type.lanes > LANES:
+        parts = range(0, entry.bytes, I32.bytes)
+        return [gather(table + at, index, entry.bytes) for index in indices for at in parts]
     words = []
     for index in indices:
         found = [table.item(entry, index.lane(g).to(I64, signed=False)) for g in range(LANES)]
@@ -183,13 +186,18 @@ def iq1_s(span: Span) -> Codes:
     return _ternary(span, _extended(low, h, 3, 3), [h >> 15] * 4, [_odd(h >> 12 & 7, span.half(0))])
 
 
+def _scattered_half(block: Value) -> Value:
+    bits = fold((block + 48).load(I16[4]) >> 12 << [0, 4, 8, 12], or_)
+    return block.function.value(FLOATS, bits.view(F16).to(F32))
+
+
 # | q: 32 | h: 16 | s: 4 x 2 |
 # A nibble of h has 3 more bits and a sign for a byte of q. Each s has 4 scales and a nibble of d.
 # weight = d * (2 * scale + 1) * (grid + sign / 8)
 def iq1_m(span: Span) -> Codes:
     """Decode a span of IQ1_M weights."""
     low, h = _bytes(span.field(I32, lambda g: 4 * g)), span.field(I16, lambda g: 32 + 2 * g)
-    d = fold((span.blocks[0] + 48).load(I16[4]) >> 12 << [0, 4, 8, 12], or_).view(F16).to(F32)
+    d = span.joined(_scattered_half)
     pair = span.field(I16, lambda g: 48 + g // 2 * 2) >> each(lambda g: g % 2 * 6)
     lowered = [h >> at & 1 for at in (3, 7, 11, 15)]
     scales = [_odd(pair >> at & 7, d) for at in (0, 3)]

@@ -1,8 +1,11 @@
 """Blocks of 256 whose groups have small integer scales. `g` is a group's number, 0 to 7."""
 
+from functools import partial
+
 from noria.kernels.cpu.decoders.span import Span, bits, each, merged
 from noria.kernels.cpu.decoders.weights import Codes
 from noria.kernels.cpu.jit.ir import F32, I8, I16, I32, Value
+from noria.kernels.cpu.jit.vectors import LANES, pick_in_fours
 
 
 def _two_bits(span: Span, place: int, to: int = 0) -> list[Value]:
@@ -46,20 +49,31 @@ def q3_k(span: Span) -> Codes:
     return Codes(merged(_two_bits(span, 32), _one_bit(span, 0, to=2)), scales, top=7, zero=4)
 
 
-def _with_minimums(span: Span, words: list[Value], top: int) -> Codes:
-    """Bytes 4..11 hold the scales, then the minimums, of groups 0..3 in their low six bits.
+def _six_bit_bytes(span: Span) -> list[Value]:
+    """The scales and the minimums of Q4_K or Q5_K, with a byte for each group.
 
-    Their top bits are those of groups 4..7, whose low nibbles lie in bytes 12..15.
+    Bytes 4..11 hold the scales, then the minimums, of groups 0..3 in their low six bits. Their top
+    bits are those of groups 4..7, whose low nibbles lie in bytes 12..15.
     """
-    block = span.blocks[0]
-    first, second, rest = (block.item(I32, at) for at in (1, 2, 3))
+    f = span.function
+    if f.target.is_x86:
+        head = span.joined(lambda block: block.load(I32[4]))
+        own, rest = (pick_in_fours(head, head, lanes) for lanes in ([1, 1, 2, 2], [3, 3, 3, 3]))
+        low = rest >> [0, 0, 0, 4] & [0, 0x0F0F0F0F]
+        both = (own >> [0, 2] & [0x3F3F3F3F, 0x30303030] | low).view(I8)
+        lanes = range(both.type.lanes)
+        return [both.pick([at for at in lanes if at & LANES == half]) for half in (0, LANES)]
 
-    def unpack(own: Value, nibbles: Value) -> Value:
-        late = nibbles & 0x0F0F0F0F | own >> 2 & 0x30303030
-        both = span.function.vector([own & 0x3F3F3F3F, late])
-        return both.view(I8).to(I32, signed=False).to(F32)
+    def unpack(place: int, shift: int, block: Value) -> Value:
+        """Arm has fewer vector units to spare, so scalars do the same."""
+        own, rest = (block + place).load(I32), (block + 12).load(I32) >> shift
+        return f.vector([own & 0x3F3F3F3F, rest & 0x0F0F0F0F | own >> 2 & 0x30303030]).view(I8)
 
-    scales, minimums = unpack(first, rest), unpack(second, rest >> 4)
+    return [span.joined(partial(unpack, place, shift)) for place, shift in ((4, 0), (8, 4))]
+
+
+def _with_minimums(span: Span, words: list[Value], top: int) -> Codes:
+    scales, minimums = (part.to(I32, signed=False).to(F32) for part in _six_bit_bytes(span))
     return Codes(words, [scales * span.half(0)], top, offsets=[minimums * (span.half(2) * -1.0)])
 
 
@@ -85,6 +99,6 @@ def q5_k(span: Span) -> Codes:
 def q6_k(span: Span) -> Codes:
     """Decode a span of Q6_K weights."""
     low = bits(span.words(lambda g: g // 4 * 64 + g % 2 * 32, 8), lambda g: g % 4 // 2 * 4, 4)
-    pairs, d = (span.blocks[0] + 192).load(I8[16]), span.half(208)
-    scales = [pairs.pick(range(half, 16, 2)).to(F32) * d for half in (0, 1)]
+    pairs, d = span.joined(lambda block: (block + 192).load(I8[16])), span.half(208)
+    scales = [pairs.pick(range(half, pairs.type.lanes, 2)).to(F32) * d for half in (0, 1)]
     return Codes(merged(low, _two_bits(span, 128, to=4)), scales, top=63, zero=32)

@@ -2,34 +2,29 @@
 
 from noria.kernels.cpu.decoders.span import Span, flags, nibbles
 from noria.kernels.cpu.decoders.weights import Codes, Floats
-from noria.kernels.cpu.jit.ir import F16, F32, I8, I16, I32, Type, Value
-from noria.kernels.cpu.jit.vectors import LANES
-
-
-def _elements(span: Span, type: Type) -> list[Value]:
-    return [group.item(type[LANES], at) for group in span.blocks for at in range(4)]
+from noria.kernels.cpu.jit.ir import F16, F32, I8, I16, I32, Value
 
 
 def f32(span: Span) -> Floats:
     """Decode a span of F32 weights."""
-    return Floats(_elements(span, F32))
+    return Floats(span.elements(F32))
 
 
 def f16(span: Span) -> Floats:
     """Decode a span of F16 weights."""
-    return Floats([vector.to(F32) for vector in _elements(span, F16)])
+    return Floats([vector.to(F32) for vector in span.elements(F16)])
 
 
 def bf16(span: Span) -> Floats:
     """Decode a span of BF16 weights."""
-    return Floats([(vector.to(I32) << 16).view(F32) for vector in _elements(span, I16)])
+    return Floats([(vector.to(I32) << 16).view(F32) for vector in span.elements(I16)])
 
 
 # | sign | exponent: 4 bits | mantissa: 3 bits |
 def f8_e4m3(span: Span) -> Floats:
     """Decode a span of F8_E4M3 weights."""
     vectors = []
-    for vector in _elements(span, I8):
+    for vector in span.elements(I8):
         # These bits are the fp16 of a 256th of the weight. All ones is NaN, which carries over.
         bits = vector.to(I16) << 7 & 0xBF80
         vectors.append((bits | (bits + 0x80) & 0x4000).view(F16).to(F32) * 256.0)

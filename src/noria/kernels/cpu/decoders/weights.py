@@ -4,9 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from noria.kernels.cpu.jit.ir import F32, I8, Type, Value
-from noria.kernels.cpu.jit.vectors import FLOATS, LANES, WORDS, dot, fma
+from noria.kernels.cpu.jit.vectors import FLOATS, LANES, WORDS, dot, fma, join
 from noria.kernels.cpu.operands import HALF_SUMS, SCALES, SUMS
 from noria.kernels.cpu.scratch import GROUP
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """A span of the operand, with each vector repeated for outputs that lie side by side."""
+
+    address: Value
+    outputs: int
+
+    def item(self, type: Type, index: int) -> Value:
+        """The span's vector `index`, once for each output."""
+        return join(*[self.address.item(type, index)] * self.outputs)
 
 
 @dataclass(frozen=True)
@@ -15,7 +27,7 @@ class Floats:
 
     vectors: Sequence[Value]
 
-    def accumulate(self, operand: Value, sums: Value) -> Value:
+    def accumulate(self, operand: Value | Repeated, sums: Value) -> Value:
         """Add the products with one row's span of the operand to eight running sums."""
         terms = [(weights, operand.item(FLOATS, at)) for at, weights in enumerate(self.vectors)]
         chains = [weights * x for weights, x in terms[:2]]
@@ -43,7 +55,7 @@ class OneGroup:
 
 @dataclass(frozen=True)
 class Codes:
-    """256 decoded weights, each `scale * (code - zero) + offset`. Each lane holds a group."""
+    """Decoded spans of weights, each `scale * (code - zero) + offset`. Each lane holds a group."""
 
     words: Sequence[Value]
     """Eight vectors; the bytes of vector `j` are the codes `4j .. 4j+3` of each group."""
@@ -55,19 +67,23 @@ class Codes:
     offsets: Sequence[Value] = ()
     """As many as `scales`, or none."""
 
-    def accumulate(self, operand: Value | OneGroup, sums: Value) -> Value:
+    def accumulate(self, operand: Value | Repeated | OneGroup, sums: Value) -> Value:
         """Add the products with one row's span of the operand to eight running sums."""
         # Each group's integer sum is exact, so its order is free. That of the floats is fixed here.
         parts = len(self.scales)
         offsets = self.offsets or [scale * -self.zero for scale in self.scales if self.zero]
-        terms = [
-            (offset, operand.item(FLOATS, place))
-            for offset, place in zip(offsets, HALF_SUMS if parts == 2 else [SUMS], strict=False)
-        ]
+        code_sums = [operand.item(FLOATS, place) for place in (HALF_SUMS if parts == 2 else [SUMS])]
+        terms = list(zip(offsets, code_sums, strict=False))
         for part, scale in enumerate(self.scales):
             places = range(part * 8 // parts, (part + 1) * 8 // parts)
+            codes = [self.words[place] for place in places]
             inputs = [operand.item(WORDS, place) for place in places]
-            terms.append((scale, dot([self.words[j] for j in places], inputs, self.top).to(F32)))
+            if self.top is None and scale.function.target.dot == "vnni":
+                # VNNI needs unsigned codes. Taking the added 128 out again is exact in fp32.
+                raised = dot([word ^ 0x80808080 for word in codes], inputs, top=255)
+                terms.append((scale, fma(code_sums[part], -128.0, raised.to(F32))))
+            else:
+                terms.append((scale, dot(codes, inputs, self.top).to(F32)))
         total = terms[0][0] * terms[0][1]
         for factor, term in terms[1:]:
             total = fma(factor, term, total)

@@ -52,7 +52,7 @@ F16, F32 = Type("float", 16), Type("float", 32)
 ADDRESS = Type("address", 64)
 
 Like: TypeAlias = "Value | float | Sequence[float]"
-"""A number stands for itself in every lane; a sequence gives each lane its own."""
+"""A number stands for itself in every lane; a sequence is repeated until it fills the lanes."""
 Operator: TypeAlias = "Callable[[Value, Like], Value]"
 
 
@@ -190,6 +190,8 @@ class Function:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.vector_bits = 256
+        """Wider vectors are split. 512 bits lower some processors' clocks, so a kernel must ask."""
         self.slots = Value(self, ADDRESS, "%slots")
         self.first, self.last = Value(self, I64, "%first"), Value(self, I64, "%last")
         self.signature: dict[str, Type] = {}
@@ -200,8 +202,8 @@ class Function:
 
     def text(self, symbol: str) -> str:
         """The function as a module of LLVM IR."""
-        # 512-bit instructions would lower some processors' clocks, for no gain in these kernels.
-        width = '"prefer-vector-width"="256" "min-legal-vector-width"="256"'
+        bits = self.vector_bits
+        width = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         head = f"define void @{symbol}({self.slots}, {self.first}, {self.last}) nounwind {width} {{"
         return "\n".join([*self._globals.values(), head, *self._frame, *self._body, "ret void }"])
 
@@ -228,9 +230,9 @@ class Function:
             vector = self.compute(type, f"insertelement {type} poison, {source}, i32 0")
             return vector.pick([0] * type.lanes)
         if isinstance(source, Sequence):
-            assert len(source) == type.lanes
-            element = str(type[1])
-            lanes = ", ".join(f"{element} {type.literal(number)}" for number in source)
+            assert type.lanes % len(source) == 0
+            element, numbers = str(type[1]), [*source] * (type.lanes // len(source))
+            lanes = ", ".join(f"{element} {type.literal(number)}" for number in numbers)
             return Value(self, type, f"<{lanes}>")
         literal = type.literal(source)
         return Value(self, type, f"splat ({type[1]} {literal})" if type.lanes > 1 else literal)
@@ -247,7 +249,9 @@ class Function:
     def stack(self, size_bytes: int) -> Value:
         """The address of new memory on the stack."""
         address = Value(self, ADDRESS, f"%v{next(self._numbers)}")
-        self._frame.append(f"{address.name} = alloca [{size_bytes} x i8], align 32")
+        self._frame.append(
+            f"{address.name} = alloca [{size_bytes} x i8], align {self.vector_bits // 8}"
+        )
         return address
 
     def table(self, data: bytes) -> Value:

@@ -19,6 +19,8 @@ class Target:
     features: str
     dot: Literal["avx2", "vnni", "sdot", "portable"]
     """How bytes are multiplied and summed."""
+    vector_bits: int = 256
+    """The widest vectors that a kernel may ask for."""
 
     @property
     def is_x86(self) -> bool:
@@ -29,7 +31,7 @@ _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 AVX2 = Target(_X86, "x86-64-v3", "", "avx2")
 AVX_VNNI = Target(_X86, "x86-64-v3", "+avxvnni", "vnni")
-AVX512_VNNI = Target(_X86, "x86-64-v4", "+avx512vnni", "vnni")
+AVX512_VNNI = Target(_X86, "x86-64-v4", "+avx512vnni", "vnni", 512)
 NEON = Target(_ARM, "generic", "+neon", "portable")
 NEON_DOT = Target(_ARM, "generic", "+neon,+dotprod", "sdot")
 

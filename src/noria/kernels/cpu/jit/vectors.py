@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import add
 
-from noria.kernels.cpu.jit.ir import F32, I8, I16, I32, Like, Value
+from noria.kernels.cpu.jit.ir import BOOL, F32, I8, I16, I32, Like, Value
 
 LANES = 8
 FLOATS, WORDS = F32[LANES], I32[LANES]
@@ -41,9 +41,25 @@ def halves(vector: Value) -> tuple[Value, Value]:
     return vector.pick(range(lanes // 2)), vector.pick(range(lanes // 2, lanes))
 
 
-def join(low: Value, high: Value) -> Value:
-    """One vector with the lanes of `low`, then those of `high`."""
+def join(*vectors: Value) -> Value:
+    """One vector with the lanes of each of these in turn. Their count is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = join(*vectors[: len(vectors) // 2]), join(*vectors[len(vectors) // 2 :])
     return low.pick(range(2 * low.type.lanes), high)
+
+
+def registers(vector: Value) -> list[Value]:
+    """A vector in pieces that each fit a register of x86."""
+    if 8 * vector.type.bytes <= vector.function.vector_bits:
+        return [vector]
+    return [piece for half in halves(vector) for piece in registers(half)]
+
+
+def pick_in_fours(a: Value, b: Value, lanes: Sequence[int]) -> Value:
+    """The same `pick` from every four lanes of `a` and `b`, those of `b` being numbered 4 to 7."""
+    count = a.type.lanes
+    return a.pick([at + i % 4 + i // 4 * count for at in range(0, count, 4) for i in lanes], b)
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value] = add) -> Value:
@@ -54,32 +70,35 @@ def fold(vector: Value, combine: Callable[[Value, Value], Value] = add) -> Value
 
 
 def fold_each(vectors: Sequence[Value]) -> Value:
-    """Lane `i` is `fold(vectors[i])`, to the bit, for a third of the work."""
+    """Lane `i` is the `fold` of the `i`-th eight lanes of eight vectors, to the bit, but faster."""
 
     def merge(a: Value, b: Value, left: list[int], distance: int) -> Value:
         return a.pick(left, b) + a.pick([lane + distance for lane in left], b)
 
+    if vectors[0].type.lanes > LANES:  # AVX-512 has any shuffle of two vectors as one instruction.
+        for distance in (4, 2, 1):
+            left = [lane for lane in range(2 * vectors[0].type.lanes) if not lane & distance]
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [merge(a, b, left, distance) for a, b in pairs]
+        return vectors[0]
     fours = [merge(vectors[i], vectors[i + 4], [0, 1, 2, 3, 8, 9, 10, 11], 4) for i in range(4)]
     twos = [merge(fours[i], fours[i + 1], [0, 1, 8, 9, 4, 5, 12, 13], 2) for i in (0, 2)]
     return merge(twos[0], twos[1], [0, 2, 8, 10, 4, 6, 12, 14], 1)
 
 
-def transposed_words(addresses: Sequence[Value]) -> list[Value]:
-    """Load 16 bytes from each of 8 addresses. Lane `i` of result `j` is word `j` of address `i`.
+def transposed_words(addresses: Sequence[Value], *, in_pairs: bool = False) -> list[Value]:
+    """Load 16 bytes from each address. Lane `i` of result `j` is word `j` of address `i`.
 
-    Given only 4 addresses, each serves two neighbouring lanes.
+    `in_pairs` says that every second address is the same as the one before it.
     """
-    if len(addresses) == 4:  # x86 has this shuffle as one instruction, but only for floats.
-        a, b = (join(addresses[i].load(F32[4]), addresses[i + 2].load(F32[4])) for i in (0, 1))
-        return [a.pick([j + i for i in (0, 0, 8, 8, 4, 4, 12, 12)], b).view(I32) for j in range(4)]
-    runs = [address.load(I32[4]) for address in addresses]
-    a, b, c, d = (join(runs[i], runs[i + 4]) for i in range(4))
+    if in_pairs:  # x86 has this shuffle as one instruction, but only for floats.
+        a, b = (join(*(address.load(F32[4]) for address in addresses[i::4])) for i in (0, 2))
+        return [pick_in_fours(a, b, [j, j, j + 4, j + 4]).view(I32) for j in range(4)]
+    a, b, c, d = (join(*(address.load(I32[4]) for address in addresses[i::4])) for i in range(4))
     words = []
-    for first in (0, 2):
-        mixed = [first + lane for lane in (0, 8, 1, 9, 4, 12, 5, 13)]
-        left, right = a.pick(mixed, b), c.pick(mixed, d)
-        for second in (0, 2):
-            words.append(left.pick([second + i for i in (0, 1, 8, 9, 4, 5, 12, 13)], right))
+    for mixed in ([0, 4, 1, 5], [2, 6, 3, 7]):
+        left, right = pick_in_fours(a, b, mixed), pick_in_fours(c, d, mixed)
+        words += [pick_in_fours(left, right, half) for half in ([0, 1, 4, 5], [2, 3, 6, 7])]
     return words
 
 
@@ -87,6 +106,7 @@ def dot(codes: Sequence[Value], inputs: Sequence[Value], top: int | None) -> Val
     """For each lane, the exact sum of the products of its four bytes in every pair of vectors.
 
     `inputs` lie in -127..127. `codes` lie in `0..top`, under 128, or are signed if `top` is None.
+    With VNNI they may be any unsigned bytes, but not signed ones.
     """
     f = codes[0].function
     pairs = [(a.view(I8), b.view(I8)) for a, b in zip(codes, inputs, strict=True)]
@@ -101,13 +121,17 @@ def dot(codes: Sequence[Value], inputs: Sequence[Value], top: int | None) -> Val
                 for operands in zip(sums, halves(a), halves(b), strict=True)
             ]
         return join(*sums)
+    if f.target.dot == "vnni":
+        assert top is not None
+        # Where there are several registers, their chains of additions take turns.
+        totals = registers(f.value(codes[0].type, 0))
+        vector, name = totals[0].type, f"llvm.x86.avx512.vpdpbusd.{8 * totals[0].type.bytes}"
+        for a, b in zip(codes, inputs, strict=True):
+            each = zip(totals, registers(a), registers(b), strict=True)
+            totals = [f.call(vector, name, *operands) for operands in each]
+        return join(*totals)
     if top is None:  # x86 multiplies unsigned by signed, so the sign moves across.
         pairs = [(_signed_like(a, a), _signed_like(b, a)) for a, b in pairs]
-    if f.target.dot == "vnni":
-        total = f.value(WORDS, 0)
-        for a, b in pairs:
-            total = f.call(WORDS, "llvm.x86.avx512.vpdpbusd.256", total, a.view(I32), b.view(I32))
-        return total
     shorts = [f.call(I16[16], "llvm.x86.avx2.pmadd.ub.sw", a, b) for a, b in pairs]
     fit = (2**15 - 1) // (2 * 127 * (top or 128))
     runs = [reduce(add, shorts[at : at + fit]) for at in range(0, len(shorts), fit)]
@@ -128,10 +152,22 @@ def translate(nibbles: Value, table: Sequence[int]) -> Value:
     """Replace each byte, which is under 16, by its entry in the table."""
     f, indices = nibbles.function, nibbles.view(I8)
     if f.target.is_x86:
-        both = f.value(indices.type, [*table, *table])
-        return f.call(indices.type, "llvm.x86.avx2.pshuf.b", both, indices).view(I32)
+        names = {32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}
+        pieces = [
+            f.call(piece.type, names[piece.type.bytes], f.value(piece.type, table), piece)
+            for piece in registers(indices)
+        ]
+        return join(*pieces).view(I32)
     name, entries = "llvm.aarch64.neon.tbl1.v16i8", f.value(I8[16], table)
     return join(*(f.call(I8[16], name, entries, half) for half in halves(indices))).view(I32)
+
+
+def gather(table: Value, indices: Value, entry_bytes: int) -> Value:
+    """The first word of the table's entry for each index, by AVX-512's own instruction."""
+    f, word = table.function, I32[2 * LANES]
+    name = "llvm.x86.avx512.mask.gather.dpi.512"
+    zeros, mask, scale = f.value(word, 0), f.value(BOOL[word.lanes], 1), f.value(I32, entry_bytes)
+    return join(*(f.call(word, name, zeros, table, at, mask, scale) for at in registers(indices)))
 
 
 def prefetch(address: Value, size_bytes: int) -> None:
