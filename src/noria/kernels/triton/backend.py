@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,12 +40,13 @@ from noria.kernels.triton import (
 )
 from noria.kernels.triton.buffers import OperandBuffers
 from noria.kernels.triton.compiling import Launch, settle_cache_keys
+from noria.kernels.triton.cublas import CublasProducts
 from noria.kernels.triton.decoders import DECODERS
 from noria.kernels.triton.grouped import GroupedProducts
 from noria.kernels.triton.launcher import Launcher
 from noria.kernels.triton.qwen4 import TritonQwen4
 from noria.kernels.triton.router import TritonRouter
-from noria.kernels.triton.scratch import SLAB_SIDE, scratch_sizes
+from noria.kernels.triton.scratch import scratch_sizes
 from noria.kernels.triton.tiles import Card, next_pow2
 
 _RUN: int = operands.RUN.value
@@ -73,14 +75,15 @@ class TritonBackend:
         self.qwen4 = TritonQwen4(self._launch, card)
         sizes = scratch_sizes(limits)
         self._operand = torch.zeros(sizes.operand // 2, dtype=torch.float16, device=device)
-        self._slab = torch.empty(sizes.slab // 2, dtype=torch.float16, device=device)
+        slab = torch.empty(sizes.slab // 2, dtype=torch.float16, device=device)
         self._extra = torch.zeros(sizes.extra // 4, device=device)
         self._permuted = torch.zeros(sizes.permuted // 2, dtype=torch.float16, device=device)
-        self._parts = self._slab.view(torch.float32)
+        self._parts = slab.view(torch.float32)
         self._log_weights = torch.empty(sizes.log_weights // 4, device=device)
         # Products read the scales of whole tiles, and each expert has a tile of its own.
         rows = max(round_up(limits.rows, 64), 4 * limits.expert_rows, 32 * limits.used_experts)
         self._row_scales = torch.zeros(rows, 2, device=device)
+        self._cublas = CublasProducts(self._launch, slab, self._row_scales)
         self._grouped: GroupedProducts | None = None
         self.device_router: TritonRouter | None = None
         if limits.used_experts:
@@ -91,8 +94,8 @@ class TritonBackend:
     def lookup(self, table: Matrix, ids: Tensor, scale: float, out: Tensor) -> None:
         self._launch(
             products.lookup, (len(ids), math.ceil(table.inputs / 32 / 64)),
-            table.data.data_ptr(), *self._layout(table), ids, scale * table.scale, out,
-            out.stride(0), *DECODERS[table.type.name], 64, num_warps=2,
+            table.data.data_ptr(), *self._launch.matrix_layout(table), ids, scale * table.scale,
+            out, out.stride(0), *DECODERS[table.type.name], 64, num_warps=2,
         )  # fmt: skip
 
     def operand(self, x: Tensor) -> TritonOperand:
@@ -159,16 +162,16 @@ class TritonBackend:
         add: bool = False,
     ) -> None:
         column = 0
-        for (_, own, _), alike in itertools.groupby(matrices, _launch_key):
+        for (kind, own, _), alike in itertools.groupby(matrices, partial(_launch_key, x)):
             together = list(alike)
             assert all(matrix.inputs == x.width for matrix in together)
             outputs = sum(matrix.outputs for matrix in together)
             target = out if outputs == out.shape[1] else out[:, column : column + outputs]
             ordered = self._in_order_of(together[0], x)
-            if x.form == _ROWS and not _takes_int8(x, together[0]):
-                self._multiply_with_cublas(ordered, together, target, scale * own, add)
-            else:
+            if kind:
                 self._decode_and_multiply(ordered, together, target, scale * own, add)
+            else:
+                self._cublas.multiply(ordered.buffers.values, together, target, scale * own, add)
             column += outputs
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, step: int = 1) -> None:
@@ -228,7 +231,8 @@ class TritonBackend:
 
     def close(self) -> None:
         self._grouped = self.device_router = None
-        self._operand = self._slab = self._extra = self._parts = self._permuted = torch.empty(0)
+        self._operand = self._extra = self._parts = self._permuted = torch.empty(0)
+        self._cublas = CublasProducts(self._launch, self._parts, self._row_scales)
 
     def _attend_in_splits(self, qkv: Tensor, rows: Rows, layer: Attention) -> int:
         """Attend, and return the number of splits whose results are yet to be merged."""
@@ -272,10 +276,6 @@ class TritonBackend:
         rows, width = x.shape
         self._launch(kernel, (rows, math.ceil(width / 1024)), x, x.stride(0), width, *more, 1024)
 
-    def _layout(self, matrix: Matrix) -> tuple[int, int, int]:
-        lut, row_bytes, groups = self._launch.layout(matrix.type, matrix.inputs)
-        return matrix.data.data_ptr() if matrix.type == EXL2 else lut, row_bytes, groups
-
     def _prepare(
         self,
         kernel: Any,
@@ -316,7 +316,7 @@ class TritonBackend:
         counts = [matrix.outputs for matrix in matrices]
         common = (
             *(matrix.data.data_ptr() for matrix in matrices), *absent, *counts, *absent,
-            *self._layout(matrices[0]), out, scale, int(add),
+            *self._launch.matrix_layout(matrices[0]), out, scale, int(add),
         )  # fmt: skip
         if x.form == _SHORTS:
             one = tiles.one_row(self._card, sum(counts), x.width, kind)
@@ -335,54 +335,13 @@ class TritonBackend:
             num_warps=tile.splits * tile.warps,
         )  # fmt: skip
 
-    def _multiply_with_cublas(
-        self, x: TritonOperand, matrices: Sequence[Matrix], out: Tensor, scale: float, add: bool
-    ) -> None:
-        rows = (out, out.stride(0), out.shape[1], self._row_scales)
-        if add:  # What is there already is brought to the operand's scale, exactly.
-            self._launch(operands.rescale, (x.rows,), *rows, 1, 1024)
-        targets = out.split([matrix.outputs for matrix in matrices], 1)
-        for matrix, target in zip(matrices, targets, strict=True):
-            self._expand_and_multiply(x, matrix, target, scale, add)
-        self._launch(operands.rescale, (x.rows,), *rows, 0, 1024)
 
-    def _expand_and_multiply(
-        self, x: TritonOperand, matrix: Matrix, out: Tensor, scale: float, add: bool
-    ) -> None:
-        all_runs = math.ceil(x.width / _RUN)
-        operand = x.buffers.values[: x.rows * all_runs * _RUN].view(x.rows, -1)
-        lut, row_bytes, groups = self._layout(matrix)
-        run_step = math.ceil(all_runs / math.ceil(x.width / SLAB_SIDE))
-        row_step = len(self._slab) // (run_step * _RUN)
-        row_step = row_step // 256 * 256 or row_step
-        tile, lanes = (64, 4) if matrix.type == EXL2 else (8, 32)  # Threads follow the memory.
-        for row, run in itertools.product(
-            range(0, matrix.outputs, row_step), range(0, all_runs, run_step)
-        ):
-            count, runs = min(row_step, matrix.outputs - row), min(run_step, all_runs - run)
-            slab = self._slab[: count * runs * _RUN].view(count, -1)
-            self._launch(
-                products.expand, (math.ceil(4 * runs / lanes), math.ceil(count / tile)),
-                matrix.data.data_ptr() + row * row_bytes, lut, row_bytes, groups,
-                count, run, runs, slab, *DECODERS[matrix.type.name], tile, lanes,
-            )  # fmt: skip
-            part, target = operand[:, run * _RUN : (run + runs) * _RUN], out[:, row : row + count]
-            if not self._launch.is_rehearsing:
-                _product_in_fp32(part, slab.T, target, scale, add or run > 0)
-
-
-def _launch_key(matrix: Matrix) -> tuple[str, float, bytes | int]:
-    """What matrices must have in common to share a launch."""
-    is_unknown = matrix.type == EXL2 and not matrix.order
-    return matrix.type.name, matrix.scale, id(matrix) if is_unknown else matrix.order
+def _launch_key(x: TritonOperand, matrix: Matrix) -> tuple[str | None, float, bytes | int]:
+    """What matrices must have in common to be multiplied together. For cuBLAS the type is None."""
+    is_expanded = x.form == _ROWS and not _takes_int8(x, matrix)
+    order = id(matrix) if matrix.type == EXL2 and not matrix.order else matrix.order
+    return None if is_expanded else matrix.type.name, matrix.scale, order
 
 
 def _takes_int8(x: TritonOperand, matrix: Matrix) -> bool:
     return x.has_int8 and matrix.type.block_weights > 1
-
-
-def _product_in_fp32(x: Tensor, weights: Tensor, out: Tensor, scale: float, add: bool) -> None:
-    if x.is_cuda:
-        torch.addmm(out, x, weights, torch.float32, beta=int(add), alpha=scale, out=out)
-    else:  # Triton's interpreter
-        out.addmm_(x.float(), weights.float(), beta=int(add), alpha=scale)

@@ -1,5 +1,6 @@
 """Kernels are launched, captured in graphs, or only listed so that they can be compiled."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,8 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noria.formats.tensor_types import TensorType
+from noria.base.errors import NoriaError
+from noria.formats.tensor_types import EXL2, TensorType
 from noria.kernels.codebooks import packed_codebook
+from noria.kernels.interface import Matrix
+from noria.kernels.requirements import load_driver
+from noria.kernels.triton.compiled import CompiledVariants
 from noria.kernels.triton.compiling import Launch
 
 
@@ -18,11 +23,13 @@ class Launcher:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._codebooks: dict[str, Tensor] = {}
+        self._kernels: dict[int, CompiledVariants] = {}
         self._capturing: tuple[torch.cuda.Stream, Any] | None = None
         self._last_graph: torch.cuda.CUDAGraph | None = None
         self._rehearsed: list[Launch] | None = None
         is_cuda = device.type == "cuda"  # Else Triton's interpreter, which works in turn.
         self._branch = torch.cuda.Stream(device) if is_cuda else None
+        self._driver = load_driver() if is_cuda else None
         self._is_forked = False
 
     @property
@@ -32,7 +39,9 @@ class Launcher:
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         options["enable_fp_fusion"] = True  # Triton 3.10 is to drop this default, and 3.9 warns.
         if self._rehearsed is None:
-            kernel[grid](*arguments, **options)
+            if not (variants := self._kernels.get(id(kernel))):
+                variants = self._kernels[id(kernel)] = CompiledVariants(kernel)
+            variants.launch(grid, arguments, options)
         else:
             self._rehearsed.append(Launch(kernel, arguments, options))
 
@@ -44,6 +53,20 @@ class Launcher:
             self._is_forked = True
         with torch.cuda.stream(self._branch):
             yield
+
+    def fork_to_host(self, function: int, argument: int) -> None:
+        """Have a thread of the driver's call a native function, as if it were `forked`."""
+        if not (self._branch and self._driver):
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
+            return
+        self._branch.wait_stream(torch.cuda.current_stream(self.device))
+        self._is_forked = True
+        addresses = map(ctypes.c_void_p, (self._branch.cuda_stream, function, argument))
+        if code := self._driver.cuLaunchHostFunc(*addresses):
+            raise NoriaError(
+                f"the CPU's share of the experts failed with CUDA error {code}. "
+                "--no-cpu-experts runs without it."
+            )
 
     def join(self) -> None:
         """Make later launches wait for those that were `forked`."""
@@ -57,6 +80,11 @@ class Launcher:
             lut = torch.from_numpy(packed_codebook(kind.name))
             self._codebooks[kind.name] = lut.to(self.device)
         return self._codebooks[kind.name].data_ptr(), kind.row_step(inputs), inputs // 32
+
+    def matrix_layout(self, matrix: Matrix) -> tuple[int, int, int]:
+        """As `layout`. An EXL2 matrix's own table takes the place of a codebook."""
+        lut, row_bytes, groups = self.layout(matrix.type, matrix.inputs)
+        return matrix.data.data_ptr() if matrix.type == EXL2 else lut, row_bytes, groups
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Capture `work` in a CUDA graph, and return the function that replays it."""

@@ -211,10 +211,12 @@ def many_rows(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["matrix", "lut", "row_bytes", "groups", "count", "first", "runs"])
+@triton.jit(
+    do_not_specialize=["matrix", "lut", "row_bytes", "groups", "count", "first", "runs", "out"]
+)
 def expand(
     matrix: tl.int64, lut: tl.int64, row_bytes: tensor, groups: tensor,
-    count: tensor, first: tensor, runs: tensor, out: tensor,
+    count: tensor, first: tensor, runs: tensor, out: tl.int64,
     DECODE: constexpr, ZERO: constexpr, TILE: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """Dequantise `runs` runs of `count` rows, from run `first`, to interleaved fp16 for cuBLAS."""
@@ -222,7 +224,7 @@ def expand(
     row = tl.minimum(tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], count - 1).to(tl.int64)
     group = tl.minimum(first * 4 + lane, groups - 1)
     pairs = as_halves(DECODE(matrix + row * row_bytes, group, lut), ZERO)
-    at = out.to(tl.int64) + (row * runs + lane // 4) * (RUN * 2) + lane % 4 * 16
+    at = out + (row * runs + lane // 4) * (RUN * 2) + lane % 4 * 16
     for quarter in tl.static_range(4):
         store_words(at + quarter * 64, pairs[4 * quarter : 4 * quarter + 4])
 
