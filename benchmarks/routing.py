@@ -34,7 +34,7 @@ def record(model: str) -> tuple[Trace, float]:
         return routing
 
     def routers(self: moe_runner.ExpertRunner, layer: int) -> int:
-        return 2 if layer + 1 < len(self._kinds) else 1
+        return 2 if layer + 1 < len(self.kinds) else 1
 
     lines = Path(__file__).with_name("prompts.jsonl").read_text().splitlines()
     with (
@@ -55,9 +55,9 @@ def ours(trace: Trace, slots: int, half_life: float = HALF_LIFE) -> int:
         if chosen[0] < last:
             usage.tick()
         last = chosen[0]
-        usage.note(dict.fromkeys(chosen, 1))
+        usage.note(chosen, 1)
         priority = pool.priority(usage, chosen)
-        misses += sum(pool.admit(k, priority) for k in chosen if pool.slot_of[k] == NOWHERE)
+        misses += pool.admit([key for key in chosen if pool.slot_of[key] == NOWHERE], priority)
     return misses
 
 

@@ -52,6 +52,17 @@ def test_the_ring_and_the_expert_cache_give_the_resident_logits(maker, family, r
     assert torch.equal(passes(streamed, link), passes(plan))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("maker", "family", "ram"), [(tiny, "mixtral", 0), (tiny_recurrent, "qwen35moe", 64 * MIB)]
+)
+def test_the_ring_and_the_expert_cache_work_together_on_the_gpu(maker, family, ram):
+    plan = running.plan_for(maker.folder(family), device="cuda", ctx_size=256, no_cpu_experts=True)
+    streamed = running.squeezed(plan, 0, ram, streams_dense=True)
+    assert streamed.placement.ring_bytes
+    assert torch.equal(passes(streamed), passes(plan))
+
+
 @pytest.mark.parametrize("ram", [None, 0, 9 * MIB])
 def test_a_growing_cache_takes_expert_slots_and_then_dense_matrices(with_experts, ram):
     def story(model):

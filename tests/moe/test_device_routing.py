@@ -236,10 +236,10 @@ def test_the_cpu_takes_the_experts_of_a_triton_prompt_that_have_few_rows(plan, m
     monkeypatch.setattr(Cpu, "open", lambda *arguments: next(backends)(*arguments))
     monkeypatch.setattr(device_routing, "FEW_ROWS", 1)
     with loaded(replace(running.squeezed(plan, SPARE, 9 * MIB), cpu_experts=True)) as model:
-        policy = model.lead.experts.miss_policy
-        policy.link_rate, policy.cpu_rate = 1.0, 1e9
+        share = model.lead.device_routing.prefill.share
+        share.times.link_rate = 1.0
         errors = (logits_of(model, passes) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert policy.prefill_factor != 1
+    assert share.times.factor != 1
     assert 0 < errors.quantile(0.8) < 0.02
 
 

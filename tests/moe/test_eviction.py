@@ -24,7 +24,7 @@ def held(pool):
 def filled(keys, usage):
     pool = SlotPool(len(keys), KEYS)
     priority = pool.priority(usage, [])
-    assert all(pool.admit(key, priority) for key in keys)
+    assert pool.admit(keys, priority) == len(keys)
     return pool
 
 
@@ -34,9 +34,10 @@ def test_chosen_experts_all_get_a_slot_of_their_own_as_the_pool_changes_size(ste
     for chosen, size in steps:
         usage.tick()
         pool.resize(size)
-        usage.note(dict.fromkeys(chosen, 1))
+        usage.note(list(chosen), 1)
         priority = pool.priority(usage, list(chosen))
-        assert all(pool.admit(key, priority) for key in chosen - set(held(pool)))
+        absent = list(chosen - set(held(pool)))
+        assert pool.admit(absent, priority) == len(absent)
         assert chosen <= set(held(pool))
         assert [pool.occupants[:size][pool.slot_of[key]] for key in held(pool)] == held(pool)
 
@@ -47,25 +48,32 @@ def test_a_use_counts_half_after_a_half_life_however_old_the_cache(age):
     for key, passes in ((0, age), (1, HALF_LIFE)):
         for _ in range(passes):
             usage.tick()
-        usage.note({key: 1})
+        usage.note([key], 1)
     assert usage.values[0] / usage.values[1] == pytest.approx(0.5)
     assert usage.values[1] < 1e31
 
 
 def test_the_least_used_is_evicted_unless_it_is_guessed_or_the_new_one_is_used_less():
     usage = ExpertUsage(KEYS)
-    usage.note({0: 1, 1: 2, 2: 3})
+    usage.note([0, 1, 2], [1, 2, 3])
     pool = filled([0, 1, 2], usage)
     priority = pool.priority(usage, [])
-    assert not pool.admit(5, priority, below=0.5)
+    assert not pool.admit([5], priority, below=0.5)
     pool.protect(priority, [0])
-    assert pool.admit(5, priority)
+    assert pool.admit([5], priority)
     assert held(pool) == [0, 2, 5]
+
+
+def test_the_first_keys_get_such_slots_as_are_not_spared():
+    usage = ExpertUsage(KEYS)
+    pool = filled([0, 1, 2], usage)
+    assert pool.admit([7, 6, 5, 4], pool.priority(usage, [1])) == 2
+    assert held(pool) == [1, 6, 7]
 
 
 def test_a_long_prompt_levels_the_layers_that_it_has_passed_before_it_takes_from_others():
     usage = ExpertUsage(KEYS)
-    usage.note({0: 1, 3: 9, 4: 5, 5: 7, 7: 2, 9: 3, 10: 4})
+    usage.note([0, 3, 4, 5, 7, 9, 10], [1, 9, 5, 7, 2, 3, 4])
     pool = filled([0, 3, 4, 5, 7, 9, 10], usage)
     priority = pool.priority(usage, [7])
     pool.favour_coming_layers(priority, layer=2, count=3)
@@ -74,11 +82,11 @@ def test_a_long_prompt_levels_the_layers_that_it_has_passed_before_it_takes_from
 
 def test_ram_gives_up_what_is_safe_in_vram():
     usage = ExpertUsage(KEYS)
-    usage.note({0: 9, 1: 2, 2: 1})
+    usage.note([0, 1, 2], [9, 2, 1])
     vram, ram = filled([0, 1], usage), filled([0, 1, 2], usage)
     priority = ram.priority(usage, [])
     ram.discount_copies(priority, vram, usage)
-    assert ram.admit(3, priority)
+    assert ram.admit([3], priority)
     assert held(ram) == [1, 2, 3]
 
 

@@ -19,6 +19,7 @@ from noria.base.units import MIB
 from noria.model.loading import load_transformer
 from noria.moe import runner as moe_runner
 from noria.moe.miss_policy import MissPolicy
+from noria.moe.prefill_share import PrefillTimes
 from noria.moe.routing import batches, choose, route
 from noria.planning.placement import Tier
 from noria.streaming.reader import Reader
@@ -45,11 +46,11 @@ def test_the_cpu_takes_what_it_would_finish_before_the_link(cpu_rate, count):
     assert len(MissPolicy(25e9, cpu_rate).divide(0.0, 100 * MIB, misses)) == count
 
 
-@pytest.mark.parametrize(("python_seconds", "count"), [(0, 4), (3, 3), (9, 0)])
-def test_the_cpus_share_of_a_prompt_ends_before_the_link_does(python_seconds, count):
-    """The CPU ends these after 1, 2, 3.5, 5.5 and 11 s, and the link the rest after 11 to 7."""
-    miss_policy, rows = MissPolicy(1.0, cpu_rate=1.0, row_cost=0.5), np.array([1, 1, 2, 3, 10])
-    assert miss_policy.share_of_prefill(rows, 1, 12, python_seconds) == count
+@pytest.mark.parametrize(("between_shares", "count"), [(0, 4), (4, 3), (9, 1), (11, 0)])
+def test_the_cpu_takes_what_it_ends_sooner_in_a_prompt_than_the_link_would(between_shares, count):
+    """The CPU ends these after 1, 2, 3.5, 5.5 and 11 s. With each, the link takes 12 to 8."""
+    times = PrefillTimes(1.0, first_row=1.0, further_row=0.5, between_shares=between_shares)
+    assert times.share(np.array([1, 1, 2, 3, 10]), 1, 12) == count
 
 
 def test_experts_of_many_rows_go_to_the_gpu():
@@ -99,9 +100,8 @@ def test_prompts_in_a_row_read_little_more_than_what_no_tier_can_hold(tmp_path):
         for first in range(0, 200, 40):
             model.traffic.clear()
             running.chain_logits(model, range(first, first + 40))
-            assert (
-                unheld <= model.traffic[Tier.DISK] / size <= unheld + 2 * 8
-            )  # A layer in each tier
+            read = model.traffic[Tier.DISK] / size
+            assert unheld <= read <= unheld + 2 * 8  # A layer in each tier
 
 
 def test_resident_experts_are_multiplied_together_however_little_ram_there_is(with_experts):

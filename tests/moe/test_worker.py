@@ -102,7 +102,7 @@ class Device:
         matrices = [np.frombuffer(bytes(each) + bytes(64), np.uint8) for each in self._stored(key)]
         biases = cpu.biases + key * cpu.bias_bytes
         job = (*(each.ctypes.data for each in matrices), biases, out.data_ptr(), 0, 1)
-        kind = self.runner._kinds[key // self.count]
+        kind = self.runner.kinds[key // self.count]
         cpu.backend.experts(self._rows, np.array([row]), [job], kind, cpu.gate_up)
         return out
 

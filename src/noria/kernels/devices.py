@@ -112,6 +112,12 @@ class Gpu:
         import torch
 
         try:
+            if (
+                torch.cuda.current_device() == self.index
+                and not torch.cuda.current_stream(self.index).cuda_stream
+            ):
+                yield  # Selecting them again would take a part of a quick pass.
+                return
             with torch.cuda.device(self.index), torch.cuda.stream(torch.cuda.default_stream()):
                 yield
         except torch.OutOfMemoryError as error:

@@ -250,7 +250,7 @@ class Mailbox(NamedTuple):
 
 
 class DeviceRouter(Protocol):
-    """MoE routing on the device, without Python. Every call can be captured.
+    """MoE routing on the device, without Python. All but `fork_to_host` can be captured.
 
     `run` and `run_with_worker` give the bits of `Backend.experts`, but for the CPU's share.
     """
@@ -288,10 +288,13 @@ class DeviceRouter(Protocol):
     def send_rows(self, call: ExpertCall, firsts: "Tensor", inputs: "Tensor") -> None:
         """Copy each expert's rows to shared memory, from its place in `firsts` on, if not -1."""
 
+    def fork_to_host(self, function: int, argument: int) -> None:
+        """Call a native function after the earlier work, and beside later work until `join`."""
+
     def add_rows(
         self, call: ExpertCall, firsts: "Tensor", results: "Tensor", into: "Tensor"
     ) -> None:
-        """Add the CPU's results for the rows that `send_rows` sent."""
+        """`join`, and add the CPU's results for the rows that `send_rows` sent."""
 
     def takes_one_batch(self, call: ExpertCall) -> bool:
         """Whether the buffers hold the results of any choices at once, as the worker needs."""
@@ -302,7 +305,7 @@ class DeviceRouter(Protocol):
         """As `run`, but ask the worker where the experts are, and do the moves that it orders."""
 
     def join(self) -> None:
-        """Wait for the moves ahead. This must follow the last `run_with_worker`."""
+        """Wait for the host, and for moves ahead. This must follow the last `run_with_worker`."""
 
 
 class Qwen4Kernels(Protocol):

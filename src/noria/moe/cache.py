@@ -3,10 +3,12 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import accumulate, filterfalse
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from noria.base.errors import warn
@@ -107,12 +109,12 @@ class ExpertCache:
         if self._unfinished:  # The last pass failed, or guessed wrong.
             self._settle()
 
-    def note(self, uses: Mapping[int, float]) -> None:
+    def note(self, keys: Sequence[int], uses: ArrayLike) -> None:
         """Count a layer's choices."""
-        self.usage.note(uses)
-        missed = self._prefetched.intersection(uses).union(self.absent(list(uses)))
-        self.traffic[USES] += len(uses)
-        self.traffic[HITS] += len(uses) - len(missed)
+        self.usage.note(keys, uses)
+        missed = self._prefetched.intersection(keys).union(self.absent(keys))
+        self.traffic[USES] += len(keys)
+        self.traffic[HITS] += len(keys) - len(missed)
         self._prefetched.clear()
 
     def absent(self, keys: Sequence[int]) -> list[int]:
@@ -125,6 +127,15 @@ class ExpertCache:
 
     def is_in_ram(self, key: int) -> bool:
         return self.host.pool(key).slot_of[key] != NOWHERE and key not in self._unfinished
+
+    def are_resident(self, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which of these experts have a slot on the device."""
+        return self.resident.pool(keys[0]).holds(keys)
+
+    def are_in_ram(self, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """`is_in_ram` for many experts."""
+        held = self.host.pool(keys[0]).holds(keys)
+        return held & ~np.isin(keys, list(self._unfinished)) if self._unfinished else held
 
     @property
     def is_reading(self) -> bool:
@@ -157,7 +168,7 @@ class ExpertCache:
             pool.protect(priority, guesses)
             for key in keys:
                 self._unfinished.setdefault(key, [])
-                pool.admit(key, priority)
+            pool.admit(keys, priority)
             self._send(in_ram)
             self.traffic[Tier.RAM] += len(in_ram) * self.size(keys[0])
 
@@ -168,13 +179,13 @@ class ExpertCache:
         if not keys:
             return 0
         pool, priority = self._priorities(self.resident, keys[0], spared)
-        admitted = []
-        for key in keys:
-            self._unfinished[key] = []
-            if pool.admit(key, priority, self.usage.values[key] if if_used_more else math.inf):
-                admitted.append(key)
-            else:
-                del self._unfinished[key]
+        self._unfinished.update((key, []) for key in keys)
+        if if_used_more:
+            admitted = [key for key in keys if pool.admit([key], priority, self.usage.values[key])]
+        else:
+            admitted = list(keys[: pool.admit(keys, priority)])
+        for key in set(keys).difference(admitted):
+            del self._unfinished[key]
         self._send(admitted)
         self._prefetched.update(admitted)
         self.traffic[Tier.RAM] += (moved := len(admitted) * self.size(keys[0]))
@@ -261,7 +272,7 @@ class ExpertCache:
             self._link.copied().synchronize()  # A copy may still be reading the slot.
         for key in keys:
             reads = self._unfinished[key] = []
-            pool.admit(key, priority)
+            pool.admit([key], priority)
             for job in self.stored[key].reads(self.reader, self.host.memories([key])[0]):
                 reads.append(self._readers.submit(job))
             self.traffic[Tier.DISK] += self.size(key)

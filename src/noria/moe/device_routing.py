@@ -53,9 +53,9 @@ class DeviceRouting:
         return PrefillExperts(self._plan, self._backend, self._runner, self._cache)
 
     def start(self) -> None:
-        """Start the worker now if it will be needed, so that no pass waits for its compiler."""
-        if self._cache.is_reachable and not self._cache.resident.holds_all():
-            _ = self.worker
+        """Make what absent experts will need, so that no pass waits for a compiler."""
+        if not self._cache.resident.holds_all():
+            _ = self.prefill, self._cache.is_reachable and self.worker
 
     def run(
         self, layers: range, x: Tensor, shape: Hashable, blocks: Callable[[Experts], None]
@@ -68,7 +68,7 @@ class DeviceRouting:
         cache.finish_moves()
         is_alone = cache.resident.holds_all()
         if not is_alone and rows > FEW_ROWS:
-            blocks(partial(self.prefill.apply, x=x))
+            self._prefill(x, blocks)
             return True
         if not is_alone and not self._suits_worker(rows):
             return False
@@ -83,8 +83,18 @@ class DeviceRouting:
         return True
 
     def close(self) -> None:
+        if "prefill" in vars(self):
+            self._plan.device.synchronize()
         if worker := vars(self).pop("worker", None):
             worker.close()
+
+    def _prefill(self, x: Tensor, blocks: Callable[[Experts], None]) -> None:
+        try:
+            blocks(partial(self.prefill.apply, x=x))
+        except BaseException:  # The CPU may still be reading experts, and leading its threads.
+            self._router.join()
+            self._plan.device.synchronize()
+            raise
 
     def _suits_worker(self, rows: int) -> bool:
         if not self._cache.is_reachable:

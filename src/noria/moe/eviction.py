@@ -5,11 +5,11 @@ An expert's key is `layer * experts in a layer + its number`.
 
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 HALF_LIFE = 32
 """Passes after which a use counts half."""
@@ -51,10 +51,11 @@ class ExpertUsage:
             self.values /= self.weight
             self.weight = 1.0
 
-    def note(self, uses: Mapping[int, float]) -> None:
-        for key, amount in uses.items():
-            self.values[key] += amount * self.weight
-            self.totals[key] += amount
+    def note(self, keys: ArrayLike, uses: ArrayLike) -> None:
+        """Count uses of experts whose keys are all different."""
+        at, amounts = np.asarray(keys, np.int64), np.asarray(uses)
+        self.values[at] += amounts * self.weight
+        self.totals[at] += amounts
 
     def note_all(self, uses: NDArray[np.float32]) -> None:
         self.values[:-1] += uses.astype(np.float64) * self.weight
@@ -69,29 +70,31 @@ class SlotPool:
         self.occupants = np.full(slots, NOWHERE)
         self.slot_of = array("q", [NOWHERE]) * (keys + 1)
         """Python indexes an `array` quickly, and the native worker can share it."""
+        self._slots = np.frombuffer(self.slot_of, np.int64)
+
+    def holds(self, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which of these experts have a slot."""
+        return np.not_equal(self._slots[keys], NOWHERE)
 
     def priority(self, usage: ExpertUsage, spared: Sequence[int]) -> Priorities:
         """What would be lost by evicting each open slot. It is infinite for the `spared`."""
         priority: Priorities = usage.values[self.occupants[: self.open]]
-        for key in spared:
-            if (slot := self.slot_of[key]) != NOWHERE:
-                priority[slot] = math.inf
+        priority[self._held(spared)] = math.inf
         return priority
 
     def protect(self, priority: Priorities, keys: Sequence[int]) -> None:
         """Raise these experts' priority, so that they are evicted only if nothing else can be."""
-        for key in keys:
-            if (slot := self.slot_of[key]) != NOWHERE:
-                priority[slot] += 1e200
+        priority[self._held(keys)] += 1e200
 
-    def admit(self, key: int, priority: Priorities, below: float = math.inf) -> bool:
-        """Give `key` the slot of least priority, if that is `below` a bound."""
-        slot = int(priority.argmin())
-        if priority[slot] >= below:
-            return False
-        self.slot_of[self.occupants[slot]] = NOWHERE
-        self.slot_of[key], self.occupants[slot], priority[slot] = slot, key, math.inf
-        return True
+    def admit(self, keys: Sequence[int], priority: Priorities, below: float = math.inf) -> int:
+        """Give the first keys the slots of least priority `below` a bound, and say how many."""
+        count = min(len(keys), len(priority))
+        least = priority.argpartition(count - 1) if count != 1 else np.array([priority.argmin()])
+        slots = least[:count][priority[least[:count]] < below]
+        admitted = np.array(keys[: len(slots)], np.int64)
+        self._slots[self.occupants[slots]] = NOWHERE
+        self._slots[admitted], self.occupants[slots], priority[slots] = slots, admitted, math.inf
+        return len(slots)
 
     def forget(self, key: int) -> None:
         if (slot := self.slot_of[key]) != NOWHERE:
@@ -120,3 +123,8 @@ class SlotPool:
         most_used = inner.occupants[np.argsort(settled)[inner.open // 8 + 1 :]]
         is_copy = np.isin(self.occupants, most_used[most_used != NOWHERE], kind="table")
         priority[is_copy & np.isfinite(priority)] = -1
+
+    def _held(self, keys: Sequence[int]) -> NDArray[np.int64]:
+        """The slots of those of these experts that have one."""
+        slots = self._slots[np.array(keys, np.int64)]
+        return slots.compress(slots != NOWHERE)

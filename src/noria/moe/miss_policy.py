@@ -4,20 +4,15 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 DEVICE_TAIL = 100e-6
 """Seconds from the arrival of a layer's last expert to the next layer's choice."""
-HOST_SHARE_OF_LAYER = 0.85
-"""Of the link's time for a layer of a prompt. The rest is for the device to answer the host."""
 SMALL_EXPERT = 16e6
 """Bytes below which ordering an expert, or a disk's first byte, takes as long as moving it."""
 
 
-def _nudged(estimate: float, ratio: float) -> float:
+def nudged(estimate: float, ratio: float, weight: float = 0.03) -> float:
     """Other programs come and go, so one odd time moves an estimate only a little."""
-    return float(estimate * min(max(ratio, 0.5), 2) ** 0.03)
+    return float(estimate * min(max(ratio, 0.5), 2) ** weight)
 
 
 @dataclass
@@ -33,8 +28,6 @@ class MissPolicy:
     """Python's own time in a layer. The same thread leads the CPU's products."""
     accuracy: float = 0.8
     """How many of the absent experts that were foreseen were then chosen."""
-    prefill_factor: float = 1.0
-    """The CPU's measured time for its share of a prompt, over the time that its rate predicts."""
     _now: float = 0.0
     _link_free: float = 0.0
     _arrival: float = 0.0
@@ -55,22 +48,6 @@ class MissPolicy:
         self._arrival = self._link_free
         return for_cpu
 
-    def share_of_prefill(
-        self, rows: NDArray[np.int64], size: int, absent: int, python_seconds: float
-    ) -> int:
-        """How many experts of these `rows` the CPU takes, while the link moves other `absent`."""
-        by_host = python_seconds + self._prefill_seconds(rows, size).cumsum()
-        by_link = (absent - np.arange(1, len(rows) + 1)) * size / self.link_rate
-        return int(np.count_nonzero(by_host < HOST_SHARE_OF_LAYER * by_link))
-
-    def note_prefill(self, rows: NDArray[np.int64], size: int, seconds: float) -> None:
-        expected = float(self._prefill_seconds(rows, size).sum())
-        self.prefill_factor *= min(max(seconds / expected, 0.5), 2) ** 0.2
-
-    def _prefill_seconds(self, rows: NDArray[np.int64], size: int) -> NDArray[np.float64]:
-        assert self.cpu_rate
-        return self.prefill_factor * size / self.cpu_rate * (1 + self.row_cost * (rows - 1))
-
     @property
     def has_time_to_wait(self) -> bool:
         """Whether the misses take so long that the hits deserve a launch of their own."""
@@ -89,12 +66,12 @@ class MissPolicy:
 
     def note_cpu_seconds(self, seconds: float) -> None:
         assert self.cpu_rate
-        self.cpu_rate = _nudged(self.cpu_rate, self._cpu_seconds / seconds)
+        self.cpu_rate = nudged(self.cpu_rate, self._cpu_seconds / seconds)
         self._cpu_seconds = seconds
 
     def note_layer_seconds(self, seconds: float) -> None:
         own = (seconds - self._cpu_seconds) / self.host_seconds
-        self.host_seconds = _nudged(self.host_seconds, own)
+        self.host_seconds = nudged(self.host_seconds, own)
 
     @property
     def _host_free(self) -> float:

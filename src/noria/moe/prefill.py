@@ -1,27 +1,23 @@
 """The experts of a pass of many rows on a GPU, where some are absent.
 
 The device groups the rows. The host sees only how many chose each expert, and keeps the link a
-layer ahead. Many experts have few rows even in a long prompt, and the CPU takes those.
+layer ahead. Many experts have few rows even in a long prompt, and the CPU takes those. It runs as
+a branch of the device's queue, so Python launches the next layer meanwhile.
 """
 
 import time
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from noria.base.units import MIB
 from noria.kernels.interface import Backend, ExpertCall
 from noria.moe.cache import ExpertCache
 from noria.moe.eviction import use_weight
-from noria.moe.routing import Run
-from noria.moe.runner import ExpertBuffers, ExpertRunner
-from noria.planning.capacity import FEW_ROWS
+from noria.moe.miss_policy import nudged
+from noria.moe.prefill_share import Numbers, PrefillShare
+from noria.moe.runner import ExpertRunner
 from noria.planning.plan import Plan
-
-_CPU_ROW_BYTES = 16 * MIB
-"""Of the pinned buffers for the inputs of the CPU's share, and for its results."""
 
 
 class PrefillExperts:
@@ -30,108 +26,100 @@ class PrefillExperts:
     def __init__(
         self, plan: Plan, backend: Backend[Any], runner: ExpertRunner, cache: ExpertCache
     ) -> None:
-        assert backend.device_router and runner.miss_policy
+        assert backend.device_router
         self._layout, self._backend, self._router = plan.layout, backend, backend.device_router
-        self._runner, self._cache, self._policy = runner, cache, runner.miss_policy
+        self._device, self._runner, self._cache = plan.device, runner, cache
         self._count = count = len(plan.layout.experts[0])
         self._counts = backend.shared(2 * count).view(cache.device_table.counts.dtype).view(2, -1)
-        self._places = cache.device_table.slots.new_zeros(2, count)
+        self._slots, self._firsts = cache.device_table.slots.new_zeros(2, count)
         """For each expert: its slot or 0, and its first row in the CPU's share or -1."""
-        self._host_places = backend.shared(4 * count).view(self._places.dtype).view(2, count)
-        width = plan.checkpoint.config.width
-        room = min(_CPU_ROW_BYTES // (4 * width), FEW_ROWS * count) if runner.cpu else 0
-        self._inputs, results = (backend.shared(room * width).view(room, width) for _ in range(2))
-        self._cpu = runner.cpu and runner.cpu.with_results(results)
-        self._prefetched, self._began, self._python_seconds = 0, 0.0, 0.0
-        """Python's time for the last layer: all that it spent between two waits but the CPU's."""
+        places = backend.shared(4 * count).view(self._slots.dtype).view(2, count)
+        self._host_slots, self._host_firsts = places
+        self.share = PrefillShare(plan, backend, runner, cache) if runner.cpu else None
+        self._prefetched = 0
+        self._last_layer_ended: Any = None
 
     def apply(self, layer: int, x: Tensor) -> None:
         """Add the experts' results to `x`, for the rows in the runner's `routed`."""
         cache, call = self._cache, self._runner.expert_call(layer, len(x))
         self._router.count(call, 0.0)
-        if layer:
-            self._python_seconds = time.perf_counter() - self._began
+        routed = self._device.timestamp()
         self._backend.wait((self._counts, call.counts))
-        self._began, (chosen, guessed) = time.perf_counter(), self._tallies(layer)
+        woken, counts = time.perf_counter(), self._counts.numpy().astype(np.int64)
         if not layer:
             cache.begin_pass(is_long=self._layout.chosen_share(len(x)) > 0.9)
-        weight, keys = use_weight(len(x)), list(chosen)
-        cache.note({key: rows * weight for key, rows in chosen.items()})
-        most = cache.most_at_once(keys[0]) if cache.absent(keys) else len(keys)
-        for first in range(0, len(keys), most):
+            self._prefetched = 0
+        chosen, chosen_rows = self._tally(layer, counts[0])
+        guessed, guessed_rows = self._tally(
+            layer + 1, counts[1] * (self._runner.routers(layer) - 1)
+        )
+        cache.note(chosen.tolist(), chosen_rows * use_weight(len(x)))
+        most = len(chosen) if cache.are_resident(chosen).all() else cache.most_at_once(chosen[0])
+        for first in range(0, len(chosen), most):
             if first:
                 self._backend.wait()
-            wave = keys[first : first + most]
-            absent = cache.absent(wave)
-            left = self._for_cpu(absent, chosen, self._prefetched)
-            cache.request([key for key in absent if key not in left], wave, list(guessed))
-            on_device = [key for key in wave if key not in left]
-            self._place(call, on_device, left)
-            if first + most >= len(keys):
-                self._prefetch(guessed, wave)
-            if left:
-                self._backend.wait()
-            cache.wait_for(on_device)
-            if on_device:
-                bounds = len(on_device), sum(map(chosen.__getitem__, on_device))
-                self._router.run(call, self._places[0], x, bounds)
-            if left and self._cpu:
-                self._multiply_on_cpu(self._cpu, call, left, x)
+            wave, rows = chosen[first : first + most], chosen_rows[first : first + most]
+            for_link, for_cpu = self._divide(wave, rows, self._prefetched)
+            if len(for_cpu):
+                self._start_cpu(call, wave[for_cpu], rows[for_cpu])
+            started, spared = time.perf_counter(), wave.tolist()
+            cache.request(wave[for_link].tolist(), spared, guessed.tolist())
+            if first + most >= len(chosen):
+                self._prefetch(guessed, guessed_rows, spared)
+            if len(for_cpu) < len(wave):
+                pairs = int(np.delete(rows, for_cpu).sum())
+                self._multiply_on_device(call, np.delete(wave, for_cpu), pairs, x)
+            if len(for_cpu) and self.share:
+                self._router.add_rows(call, self._firsts, self.share.results, x)
+        ended, self._last_layer_ended = self._last_layer_ended, self._device.timestamp()
+        if self.share and layer and ended and most >= len(chosen):
+            times, seconds = self.share.times, self._device.seconds_between(ended, routed)
+            ratio = (seconds + started - woken) / times.between_shares
+            times.between_shares = nudged(times.between_shares, ratio, 0.2)
 
-    def _tallies(self, layer: int) -> list[dict[int, int]]:
-        """The rows of each chosen expert by its key, and those that the next router gives."""
-        tallies: list[dict[int, int]] = [{}, {}]
-        for router, counts in enumerate(self._counts.numpy()[: self._runner.routers(layer)]):
-            (present,) = counts.nonzero()
-            keys = present + (layer + router) * self._count
-            tallies[router] = dict(zip(keys.tolist(), counts[present].tolist(), strict=True))
-        return tallies
+    def _tally(self, layer: int, counts: Numbers) -> tuple[Numbers, Numbers]:
+        """The keys of the experts that have rows, and those rows."""
+        (numbers,) = counts.nonzero()
+        return numbers + layer * self._count, counts[numbers]
 
-    def _for_cpu(self, absent: list[int], rows: dict[int, int], moving: int) -> dict[int, int]:
-        """The absent experts that the CPU should take, with their rows, fewest first."""
-        if not (self._cpu and self._policy.cpu_rate and absent):
-            return {}
-        few = (key for key in absent if rows[key] <= FEW_ROWS and self._cache.is_in_ram(key))
-        keys = sorted(few, key=rows.__getitem__)
-        counts = np.array([rows[key] for key in keys], np.int64)
-        counts = counts[counts.cumsum() <= len(self._inputs)]
-        sizes = self._cache.size(absent[0]), len(absent) + moving
-        taken = self._policy.share_of_prefill(counts, *sizes, self._python_seconds)
-        return {key: rows[key] for key in keys[:taken]}
+    def _divide(self, keys: Numbers, rows: Numbers, moving: int) -> tuple[Numbers, Numbers]:
+        """The places among `keys` of the absent experts: those for the link, and the CPU's."""
+        (absent,) = np.nonzero(~self._cache.are_resident(keys))
+        if not (self.share and len(absent)):
+            return absent, absent[:0]
+        taken = self.share.choose(keys[absent], rows[absent], moving)
+        return np.delete(absent, taken), absent[taken]
 
-    def _place(self, call: ExpertCall, on_device: list[int], left: dict[int, int]) -> None:
-        """Tell the device where the experts are, and have it send the rows of the CPU's."""
-        slots, firsts = self._host_places.numpy()
-        slots[:], firsts[:] = 0, -1
-        if on_device:
-            slots[np.array(on_device) % self._count] = self._cache.resident.addresses(on_device)
-        if left:
-            firsts[np.array(list(left)) % self._count] = [0, *accumulate(left.values())][:-1]
-        self._router.upload(self._host_places.view(-1), self._places.view(-1))
-        if left:
-            self._router.send_rows(call, self._places[1], self._inputs)
+    def _start_cpu(self, call: ExpertCall, keys: Numbers, rows: Numbers) -> None:
+        """Have the device send these experts' rows to the CPU, and then set that to work."""
+        assert self.share
+        firsts = self._host_firsts.numpy()
+        firsts[:] = -1
+        firsts[keys % self._count] = self.share.prepare(keys, rows)
+        self._router.upload(self._host_firsts, self._firsts)
+        self._router.send_rows(call, self._firsts, self.share.inputs)
+        self._router.fork_to_host(self.share.batch.function, self.share.batch.argument)
 
-    def _prefetch(self, guessed: dict[int, int], wave: list[int]) -> None:
+    def _multiply_on_device(self, call: ExpertCall, keys: Numbers, pairs: int, x: Tensor) -> None:
+        """Tell the device where these experts will be, and have it multiply them once they are."""
+        listed, slots = keys.tolist(), self._host_slots.numpy()
+        slots[:] = 0
+        slots[keys % self._count] = self._cache.resident.addresses(listed)
+        self._router.upload(self._host_slots, self._slots)
+        self._cache.wait_for(listed)
+        self._router.run(call, self._slots, x, (len(keys), pairs))
+
+    def _prefetch(self, guessed: Numbers, rows: Numbers, wave: list[int]) -> None:
         """Nearly all guesses will be needed, and the link has long to itself."""
-        cache, spared = self._cache, [*wave, *guessed]
-        absent = cache.absent(sorted(guessed, key=guessed.__getitem__, reverse=True))
-        left = self._for_cpu(absent, guessed, 0)
+        self._prefetched = 0
+        if not len(guessed):
+            return
+        cache, spared = self._cache, wave + guessed.tolist()
+        order = np.argsort(-rows, kind="stable")
+        guessed, rows = guessed[order], rows[order]
+        wanted = guessed[self._divide(guessed, rows, 0)[0]]
         # Where the disk sets the pace, an early copy only takes the slot of one more expert.
-        in_ram = [] if cache.is_reading else filter(cache.is_in_ram, absent)
-        wanted = [key for key in in_ram if key not in left]
-        moved = cache.prefetch(wanted, spared)
-        self._prefetched = moved and moved // cache.size(wanted[0])
-        cache.read_ahead(absent, spared)
-
-    def _multiply_on_cpu(
-        self, cpu: ExpertBuffers, call: ExpertCall, left: dict[int, int], x: Tensor
-    ) -> None:
-        runs = list(map(Run, left, accumulate(left.values(), initial=0), left.values()))
-        began, sources = time.perf_counter(), np.arange(runs[-1].first + runs[-1].pairs)
-        jobs = self._runner.jobs(cpu, runs, 0, in_ram=True)
-        cpu.backend.experts(self._inputs, sources, jobs, call.kind, cpu.gate_up)
-        counts, size = np.array(list(left.values())), self._cache.size(runs[0].key)
-        seconds = time.perf_counter() - began
-        self._policy.note_prefill(counts, size, seconds)
-        self._began += seconds
-        self._router.add_rows(call, self._places[1], cpu.buffers[0], x)
+        if len(wanted) and not cache.is_reading:
+            moved = cache.prefetch(wanted[cache.are_in_ram(wanted)].tolist(), spared)
+            self._prefetched = moved // cache.size(guessed[0])
+        cache.read_ahead(wanted.tolist(), spared)

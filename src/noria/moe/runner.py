@@ -11,6 +11,7 @@ from torch import Tensor
 
 from noria.formats.blocks.moe import MoeSpec
 from noria.formats.checkpoint import TensorInfo
+from noria.kernels.cpu.expert_batch import ExpertBatch
 from noria.kernels.cpu.experts import NativeExperts
 from noria.kernels.interface import (
     Addends,
@@ -56,10 +57,6 @@ class ExpertBuffers:
             (0, 0) if biases is None else (biases.data_ptr(), biases[0].nbytes)
         )
 
-    def with_results(self, results: Tensor) -> "ExpertBuffers":
-        """The same buffers, but for the results."""
-        return ExpertBuffers(self.backend, self.gate_up, results, self.buffers[1])
-
 
 class _Views(NamedTuple):
     """The parts of the routing buffers that a pass of some size uses."""
@@ -101,7 +98,7 @@ class ExpertRunner:
         sizes, share = (config.width, config.experts.intermediate_size), plan.layout.chosen_share(1)
         has_biases = "ffn_up" in config.experts.biases
         shared = (*sizes, config.experts.activation, has_biases, share, has_scales(plan))
-        self._kinds = [
+        self.kinds = [
             kind_for(tuple(i.type for i in layer[0]), *shared) for layer in plan.layout.experts
         ]
         self._views: dict[tuple[int, int], _Views] = {}
@@ -115,13 +112,13 @@ class ExpertRunner:
         if link_rate := self._cache.time_link(self._main.gate_up.view(torch.uint8)):
             self.miss_policy = MissPolicy(link_rate)
         if cpu and self.miss_policy:
-            gate_up = torch.empty(FEW_ROWS * 2 * self._kinds[0].intermediate_size)
+            gate_up = torch.empty(FEW_ROWS * 2 * self.kinds[0].intermediate_size)
             self.cpu = ExpertBuffers(cpu, gate_up, self.mailbox.results, self._biases)
             self._time_cpu(self.miss_policy)
 
     def routers(self, layer: int) -> int:
         """How many routers a layer runs: the next layer's too, where prefetching can pay."""
-        return 2 if self._plan.placement.experts.host and layer + 1 < len(self._kinds) else 1
+        return 2 if self._plan.placement.experts.host and layer + 1 < len(self.kinds) else 1
 
     def routers_of_block(self, block: int) -> list[TensorInfo]:
         """The router matrices that a mixture-of-experts block multiplies its rows by."""
@@ -143,7 +140,7 @@ class ExpertRunner:
         table, views = self._cache.device_table, self._views_of(rows, layer)
         results, biases = self._main.buffers
         return ExpertCall(
-            views.routed, views.choices, views.logits[:, 0], self._kinds[layer],
+            views.routed, views.choices, views.logits[:, 0], self.kinds[layer],
             table.offsets[layer], table.counts,
             table.uses[layer] if counts_uses else table.ignored_uses, self._main.gate_up, results,
             None if biases is None else biases[layer * self._experts.count :],
@@ -167,7 +164,12 @@ class ExpertRunner:
         if not self.cpu:
             return None
         backend = cast("CpuBackend", self.cpu.backend)
-        return backend.native_experts(self._host_rows, self._kinds, self.cpu.gate_up, self._biases)
+        return backend.native_experts(self._host_rows, self.kinds, self.cpu.gate_up, self._biases)
+
+    def expert_batch(self, x: Tensor) -> ExpertBatch:
+        """How native code multiplies the CPU's share of a prompt, whose rows are in `x`."""
+        assert self.cpu
+        return cast("CpuBackend", self.cpu.backend).expert_batch(x, self.kinds)
 
     def apply(self, layer: int, x: Tensor) -> None:
         """Add the experts' results to `x`, for the rows in `routed`."""
@@ -182,7 +184,7 @@ class ExpertRunner:
         if not layer:
             cache.begin_pass(is_long=self._plan.layout.chosen_share(rows) > 0.9)
         weight = use_weight(rows)
-        cache.note({run.key: run.pairs * weight for run in routing.runs})
+        cache.note([run.key for run in routing.runs], [run.pairs * weight for run in routing.runs])
         most = cache.most_at_once(layer * count)
         if most < len(routing.runs) and not cache.absent([run.key for run in routing.runs]):
             most = len(routing.runs)
@@ -211,7 +213,7 @@ class ExpertRunner:
         assert router
         self.choose(0, len(x))
         one, job = np.zeros(1, np.int64), (0, 0, 0, 0, 0, 0, 1)
-        for layer in {kind: layer for layer, kind in enumerate(self._kinds)}.values():
+        for layer in {kind: layer for layer, kind in enumerate(self.kinds)}.values():
             call = self.expert_call(layer, len(x))
             router.count(call, 0.0)
             router.run(call, self._cache.device_table.slots[layer], x)
@@ -226,7 +228,7 @@ class ExpertRunner:
             router.send_rows(call, places, self._host_rows)
             router.add_rows(call, places, self._host_rows, x)
 
-    def jobs(
+    def _jobs(
         self, place: ExpertBuffers, runs: Sequence[Run], start: int, *, in_ram: bool = False
     ) -> list[ExpertJob]:
         """The work for these runs, whose results begin with that of the pair `start`."""
@@ -288,7 +290,7 @@ class ExpertRunner:
         is_waiting: bool,
     ) -> None:
         start, end = batch[0].first, batch[-1].first + batch[-1].pairs
-        main, kind, sources = self._main, self._kinds[layer], routing.rows[start:end]
+        main, kind, sources = self._main, self.kinds[layer], routing.rows[start:end]
         groups: tuple[list[Run], ...] = ([], [], [])
         for run in batch:
             is_late = not is_waiting or self._cache.is_underway(run.key)
@@ -297,9 +299,9 @@ class ExpertRunner:
         step = main.result_bytes
         addresses = np.arange(main.results, main.results + (end - start) * step, step)
         if here:
-            main.backend.experts(inputs, sources, self.jobs(main, here, start), kind, main.gate_up)
+            main.backend.experts(inputs, sources, self._jobs(main, here, start), kind, main.gate_up)
         if elsewhere and (cpu := self.cpu) and self.miss_policy:
-            began, jobs = time.perf_counter(), self.jobs(cpu, elsewhere, start, in_ram=True)
+            began, jobs = time.perf_counter(), self._jobs(cpu, elsewhere, start, in_ram=True)
             cpu.backend.experts(self._host_rows, sources, jobs, kind, cpu.gate_up)
             self.miss_policy.note_cpu_seconds(time.perf_counter() - began)
             for run in elsewhere:
@@ -310,7 +312,7 @@ class ExpertRunner:
             order = stable_order(sources)
             addends = Addends(x, sources[order], addresses[order], weights[order])
         self._cache.wait_for([run.key for run in late])
-        jobs = self.jobs(main, late, start) if late else []
+        jobs = self._jobs(main, late, start) if late else []
         main.backend.experts(inputs, sources, jobs, kind, main.gate_up, addends)
 
     def _choices(self, found: Tensor, layer: int) -> Choices:
@@ -345,21 +347,21 @@ class ExpertRunner:
         """On different experts each time, as a pass would, or they would be in its caches."""
         cpu, count = self.cpu, self._experts.count
         assert cpu
-        in_ram = list(filter(self._cache.is_in_ram, range(len(self._kinds) * count)))
+        in_ram = list(filter(self._cache.is_in_ram, range(len(self.kinds) * count)))
         self._host_rows.zero_()
 
         def rate(keys: list[int], rows: int) -> float:
             start = time.perf_counter()
             for key in keys:
                 jobs, kind = (
-                    self.jobs(cpu, [Run(key, 0, rows)], 0, in_ram=True),
-                    self._kinds[key // count],
+                    self._jobs(cpu, [Run(key, 0, rows)], 0, in_ram=True),
+                    self.kinds[key // count],
                 )
                 cpu.backend.experts(self._host_rows, np.arange(rows), jobs, kind, cpu.gate_up)
             return sum(map(self._cache.size, keys)) / (time.perf_counter() - start)
 
         if in_ram:
-            each_kind = list({self._kinds[key // count]: key for key in in_ram}.values())
+            each_kind = list({self.kinds[key // count]: key for key in in_ram}.values())
             timed = in_ram[: int(_TIMED_BYTES / self._cache.size(in_ram[0])) + 1]
             rate(each_kind, 1), rate(each_kind, 2)  # These compile.
             miss_policy.cpu_rate = rate(timed, 1)

@@ -24,7 +24,7 @@ DOWN, BIASES, RESULTS, FIRST, COUNT = (constexpr(column) for column in range(2, 
 _UNSPECIALISED = ["first_role", "gate_up", "ffn_dim", "outputs", "lut", "row_bytes", "groups"]
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["source", "target", "count"])
 def copy_mapped(source: tensor, target: tensor, count: tensor, BLOCK: constexpr) -> None:
     """Copy from or to pinned RAM. A DMA copy would wait in line behind whole experts."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

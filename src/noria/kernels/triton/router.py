@@ -64,7 +64,11 @@ class TritonRouter:
     def send_rows(self, call: ExpertCall, firsts: Tensor, inputs: Tensor) -> None:
         self._exchange_rows(call, call.x, firsts, inputs, adds=False)
 
+    def fork_to_host(self, function: int, argument: int) -> None:
+        self._launch.fork_to_host(function, argument)
+
     def add_rows(self, call: ExpertCall, firsts: Tensor, results: Tensor, into: Tensor) -> None:
+        self.join()
         self._exchange_rows(call, into, firsts, results, adds=True)
 
     def takes_one_batch(self, call: ExpertCall) -> bool:
