@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+import torch
 import synthetic
 from support import running, tiny
 
@@ -62,6 +63,18 @@ def continued(model):
     cache.restore(copy, pages, sequence.length)
     model.forward([Segment(copy, TOKENS[-1:])])
     return model.head(0, 1)[0].to("cpu", copy=True)
+
+
+def test_pages_leave_the_cache_alike_in_batches_of_any_size(uneven, device):
+    with loaded(uneven, device) as model:
+        cache, sequence, exported = model.cache, CachedSequence(), []
+        model.forward([Segment(sequence, range(160))])
+        cache.keep(sequence, range(139))
+        for count in (0, 2, 9):
+            cache._exported_together = count * cache.page_bytes
+            exported.append(torch.stack(list(cache.export(sequence))))
+    assert all(torch.equal(each, exported[0]) for each in exported)
+    assert exported[0][-1].count_nonzero() <= exported[0][0].numel() * 11 / 32
 
 
 @pytest.mark.parametrize("name", ["uneven", "partly_dense"])

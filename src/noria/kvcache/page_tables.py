@@ -49,8 +49,13 @@ class KVCache:
         pages: int,
         block_bytes: Mapping[int, int],
         states: StatePool | None = None,
+        exported_together: int = 0,
     ) -> None:
-        """Each part comes with its blocks. `block_bytes` has every block's share of a page."""
+        """Each part comes with its blocks. `block_bytes` has every block's share of a page.
+
+        Pages go to RAM in batches of `exported_together` bytes, which all cores help to copy.
+        """
+        self._exported_together = exported_together
         self._parts, self._block_bytes = parts, block_bytes
         self.states = states
         """The recurrent state of each sequence, if the model has any."""
@@ -171,13 +176,16 @@ class KVCache:
 
     def export(self, sequence: CachedSequence) -> Iterator[Tensor]:
         """Copies in RAM of a sequence's pages, without whatever lies past its end."""
-        for number in range(pages_for(sequence.length)):
-            tokens = sequence.length - number * PAGE_TOKENS
+        pages = sequence.pages[: pages_for(sequence.length)]
+        step = max(self._exported_together // self.page_bytes, 1)
+        for first in range(0, len(pages), step):
+            these, tokens = pages[first : first + step], sequence.length - first * PAGE_TOKENS
             shares: dict[int, Tensor] = {}
             for part, blocks in self._parts:
-                shares |= zip(blocks, part.read_page(sequence.pages[number], tokens), strict=True)
-            page = allocate_host(self.page_bytes).view(torch.int16)
-            yield torch.cat([shares[block] for block in self._block_bytes], out=page)
+                shares |= zip(blocks, part.read_pages(these, tokens), strict=True)
+            copies = allocate_host(len(these) * self.page_bytes).view(torch.int16)
+            in_order = [shares[block] for block in self._block_bytes]
+            yield from torch.cat(in_order, 1, out=copies.view(len(these), -1))
 
     def restore(self, sequence: CachedSequence, pages: Iterable[Tensor], length: int) -> None:
         """Fill an empty sequence, for which `length` rows are reserved, from `export`."""

@@ -29,14 +29,14 @@ class Pages(Protocol):
     def move_rows(self, moves: Sequence[Move]) -> None:
         """Move single tokens. All are read before any is written."""
 
-    def read_page(self, page: int, tokens: int) -> list[Tensor]:
-        """A copy in RAM of each block's share of a page, valid until the next call.
+    def read_pages(self, pages: Sequence[int], tokens: int) -> list[Tensor]:
+        """A copy in RAM of each block's share of some pages, a row each, valid until the next call.
 
-        After its first `tokens` it holds zeros.
+        After their first `tokens` they hold zeros.
         """
 
     def write_page(self, page: int, shares: Sequence[Tensor]) -> None:
-        """Fill a page from what `read_page` gave."""
+        """Fill a page from a row of each share that `read_pages` gave."""
 
 
 class KVPages:
@@ -56,8 +56,8 @@ class KVPages:
         self._memory = weights.arena[: 2 * math.prod(shape)].view(torch.int16).view(shape)
         self._planes = self._by_token(self._memory)
         self._shares = self._by_block(self._memory)
-        self._in_ram = torch.empty(shape[1], dtype=torch.int16)
-        """Touching new RAM takes longer than the copy into it, so `read_page` reuses this."""
+        self._in_ram = torch.empty(0, shape[1], dtype=torch.int16)
+        """Touching new RAM takes longer than the copy into it, so `read_pages` reuses this."""
 
     def of_block(self, block: int) -> tuple[Tensor, PageLayout]:
         """One block's share of all pages, as the attention kernels take it."""
@@ -78,10 +78,15 @@ class KVPages:
         for planes in self._planes:
             planes[to_pages, :, :, to_slots] = planes[from_pages, :, :, from_slots]
 
-    def read_page(self, page: int, tokens: int) -> list[Tensor]:
-        content = self._in_ram.copy_(self._memory[page])
-        for planes in self._by_token(content):
-            planes[:, :, tokens:] = 0
+    def read_pages(self, pages: Sequence[int], tokens: int) -> list[Tensor]:
+        if len(self._in_ram) < len(pages):
+            self._in_ram = self._in_ram.new_empty(len(pages), self._memory.shape[1])
+        content = self._in_ram[: len(pages)]
+        for target, page in zip(content, pages, strict=True):
+            target.copy_(self._memory[page])
+        if (in_last := tokens - (len(pages) - 1) * PAGE_TOKENS) < PAGE_TOKENS:
+            for planes in self._by_token(content[-1]):
+                planes[:, :, in_last:] = 0
         shares = self._by_block(content)
         return [shares[block] for block in self._layouts]
 

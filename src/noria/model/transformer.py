@@ -7,12 +7,16 @@ from contextlib import ExitStack
 from torch import Tensor
 
 from noria.base.progress import Advance
+from noria.base.units import MIB
 from noria.kvcache.page_tables import KVCache
 from noria.kvcache.state_pool import StatePool
 from noria.model.passes import Segment
 from noria.model.stage import Activations, LocalStage, Stage
 from noria.planning.capacity import page_layouts
 from noria.planning.plan import Plan
+
+_EXPORTED_TOGETHER = 32 * MIB
+"""From a GPU. A CPU has no RAM to spare for that."""
 
 
 class Transformer:
@@ -39,6 +43,7 @@ class Transformer:
             plan.capacity.pages,
             {block: layout.size_bytes for block, layout in layouts.items()},
             self._state_pool(),
+            0 if plan.device.is_synchronous else _EXPORTED_TOGETHER,
         )
 
     def forward(
