@@ -12,6 +12,7 @@ from support import tiny
 from support.running import plan_for
 
 import noria
+from noria.engine import events
 
 PROMPTS = ["ba", "ba de", "ki lo", "mu na", "de ki", "lo mu"]
 ASK = {"max_tokens": 20, "seed": 5, "logit_bias": {2: -100}}
@@ -120,6 +121,24 @@ def test_asyncio_frees_a_request_that_nobody_waits_for(model, how):
         assert (live(model), passes(model) < 900) == (0, True)
 
     asyncio.run(main())
+
+
+def test_a_thread_is_answered_while_a_task_keeps_the_engine_busy(model):
+    async def main():
+        task = asyncio.create_task(model.agenerate("ba", **ENDLESS))
+        while not passes(model):
+            await asyncio.sleep(0.001)
+        answer = model.generate("de", **ASK)
+        assert (len(answer.token_ids), live(model)) == (20, 1)
+        task.cancel()
+
+    asyncio.run(main())
+
+
+def test_the_end_of_an_answer_does_not_wait_for_the_next_poll(model, monkeypatch):
+    monkeypatch.setattr(events, "POLL_S", 3600)
+    answer = asyncio.run(asyncio.wait_for(model.agenerate("ba", **ASK), 60))
+    assert answer.text == model.generate("ba", **ASK).text
 
 
 def test_closing_the_model_fails_a_waiting_task(model):

@@ -41,6 +41,8 @@ class Engine:
         self._is_open = True
         self._turn: object = None
         """The thread or worker that may use the model now, if any."""
+        self._waiting = 0
+        """The threads that wait for the turn, or for a pass's events."""
         self._last_thread: threading.Thread | None = None
         """Once Python is exiting, no other may run a pass."""
         # cuBLAS takes a workspace for each thread that calls it. So only the thread that loads
@@ -90,24 +92,14 @@ class Engine:
 
     def run_until(self, is_done: Callable[[], bool]) -> None:
         """Run passes, or wait for those that another thread runs, until `is_done`."""
-        thread = threading.current_thread()
-        try:
-            while self._take_turn(is_done):
-                step: Callable[[], None] = self._step
-                if thread is not self._loader or len(self._requests) + len(self._arrivals) > 1:
-                    with suppress(RuntimeError):  # Python stops pools when the main thread ends.
-                        self._turn = self._worker
-                        step = self._worker.submit(step).result
-                step()
-        finally:
-            if self._turn is thread:  # Ctrl-C came just before the pass.
-                self._end_turn()
+        self._run_until(is_done, self._step)
 
     def run_in_background(self, is_done: Callable[[], bool]) -> Future[None]:
         """`run_until` on a thread of the engine's, for readers that must not block."""
         with self._changed:
             if self._is_open:
-                return self._background.submit(self.run_until, is_done)
+                steps = partial(self._steps_while_unopposed, is_done)
+                return self._background.submit(self._run_until, is_done, steps)
         return Future()  # Closing has ended every request.
 
     @contextmanager
@@ -162,6 +154,20 @@ class Engine:
                 engine._last_thread = threading.current_thread()
                 engine._changed.wait_for(lambda: not engine._turn)
 
+    def _run_until(self, is_done: Callable[[], bool], work: Callable[[], None]) -> None:
+        thread = threading.current_thread()
+        try:
+            while self._take_turn(is_done):
+                step = work
+                if thread is not self._loader or len(self._requests) + len(self._arrivals) > 1:
+                    with suppress(RuntimeError):  # Python stops pools when the main thread ends.
+                        self._turn = self._worker
+                        step = self._worker.submit(work).result
+                step()
+        finally:
+            if self._turn is thread:  # Ctrl-C came just before the pass.
+                self._end_turn()
+
     def _take_turn(self, is_done: Callable[[], bool | None]) -> bool:
         """Wait for the right to use the model, or return False as soon as `is_done`."""
         with self._changed:
@@ -170,7 +176,11 @@ class Engine:
                 if self._is_open and may_step and not self._turn:
                     self._turn = threading.current_thread()
                     return True
-                self._changed.wait()
+                self._waiting += 1
+                try:
+                    self._changed.wait()
+                finally:
+                    self._waiting -= 1
         return False
 
     def _end_turn(self) -> None:
@@ -178,11 +188,18 @@ class Engine:
             self._turn = None
             self._changed.notify_all()
 
-    def _step(self) -> None:
-        """The thread that runs the pass ends the turn, so Ctrl-C elsewhere cannot end it early."""
+    def _step(self, goes_on: Callable[[], bool] = lambda: False) -> None:
+        """The thread that runs a pass ends the turn, so Ctrl-C elsewhere cannot end it early."""
         try:
             with self.plan.device.current():
-                self._scheduler.step()
-            logger.debug("pass %d: %d requests", self._totals.passes, len(self._requests))
+                while True:
+                    self._scheduler.step()
+                    logger.debug("pass %d: %d requests", self._totals.passes, len(self._requests))
+                    if not goes_on():
+                        return
         finally:
             self._end_turn()
+
+    def _steps_while_unopposed(self, is_done: Callable[[], bool]) -> None:
+        """Keep the turn while nobody else wants it. Handing it over would slow a quick pass."""
+        self._step(lambda: self._is_open and not (self._waiting or self._last_thread or is_done()))

@@ -12,6 +12,12 @@ from noria.engine.answer import Answer
 from noria.engine.results import Event
 from noria.engine.state import RequestState
 
+POLL_S = 0.02
+"""While events come faster than this, asyncio fetches them at this interval.
+
+A reader that each event woke would take the interpreter's lock just as the next pass is launched.
+"""
+
 
 class PassRunner(Protocol):
     """What a stream needs of the `Engine`."""
@@ -30,6 +36,8 @@ class _Inbox:
         self.error: Exception | None = None
         self.is_closed = False
         self.wake: Callable[[], object] = lambda: None
+        self.is_polled = False
+        """Whether the reader will soon look again by itself."""
 
     def is_over(self) -> bool:
         return self.is_closed or not self.unfinished or self.error is not None
@@ -40,7 +48,8 @@ class _Inbox:
         else:
             self.events.append(item)
             self.unfinished -= item.completion is not None
-        self.wake()
+        if not self.is_polled or self.is_over():
+            self.wake()
 
 
 class EventStream:
@@ -81,25 +90,26 @@ class EventStream:
             with suppress(RuntimeError):  # The loop has been closed.
                 loop.call_soon_threadsafe(arrived.set)
 
-        self._inbox.wake = wake
-        running = self._engine.run_in_background(self._inbox.is_over)
+        inbox = self._inbox
+        inbox.wake = wake
+        running = self._engine.run_in_background(inbox.is_over)
         running.add_done_callback(wake)
         try:
             while True:
                 arrived.clear()
                 is_over = self.is_over
                 if event := self._take():
+                    inbox.is_polled = True
                     yield event
                 elif is_over:
                     return
                 elif running.done():
                     running.result()
-                else:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(timeout_s):
-                            await arrived.wait()
-                    if not arrived.is_set():
-                        yield None
+                elif inbox.is_polled:
+                    await _wait(arrived, POLL_S)
+                    inbox.is_polled = bool(inbox.events)
+                elif not await _wait(arrived, timeout_s):
+                    yield None
         finally:
             self.close()
 
@@ -130,6 +140,13 @@ class EventStream:
                 threading.Event().wait()  # A traceback now could make it abort.
             raise error
         return None
+
+
+async def _wait(event: asyncio.Event, timeout_s: float | None) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    return event.is_set()
 
 
 def _is_python_exiting(error: Exception) -> bool:

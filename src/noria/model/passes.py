@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from noria.kvcache.state_pool import StatePass
 from noria.planning.capacity import Capacity, Workspace
 
 MAX_DEPTH = PATH_WIDTH - 1
+_KEPT_SHAPES = 64
+"""Making a pass's views would take longer than describing a single row."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,24 @@ def _cut(segments: Sequence[Segment], most: int) -> Iterator[list[tuple[int, int
         yield pieces
 
 
+def _views(
+    numbers: Tensor,
+    ancestry: Tensor,
+    first_row: int,
+    start: int,
+    sizes: tuple[int, ...],
+    longest: int,
+) -> tuple[Tensor, Rows, Tensor]:
+    """A chunk's tokens, rows and recurrent states, whose fields of these sizes lie together."""
+    ids, *per_row, segments, paging, states = numbers[start:][: sum(sizes)].split(sizes)
+    count = len(segments) // 4
+    rows = Rows(
+        per_row[0], per_row[1], segments.view(count, 4), paging.view(count, -1),
+        ancestry[first_row:][: len(ids)], longest=longest,
+    )  # fmt: skip
+    return ids, rows, states.view(count, len(states) // count)
+
+
 class PassBuilder:
     """Describes passes to the kernels, at the same addresses for one shape, as CUDA graphs need."""
 
@@ -94,6 +115,7 @@ class PassBuilder:
         self._ancestry = torch.empty(4 * sizes.ancestry, dtype=torch.uint8, device=device).view(
             capacity.pass_rows, -1
         )
+        self._views = lru_cache(_KEPT_SHAPES)(partial(_views, self._numbers, self._ancestry))
 
     def describe(self, segments: Sequence[Segment]) -> list[Chunk]:
         """Upload the tokens, positions, page tables and tree masks of a pass."""
@@ -123,20 +145,15 @@ class PassBuilder:
                 tables.ravel(),
                 np.array(states, np.int32),
             ]
-            sizes = [len(field) for field in fields[-6:]]
-            numbers = self._numbers[used : used + sum(sizes)]
-            ids, *per_row, per_segment, paging, per_state = numbers.split(sizes)
-            rows = Rows(
-                per_row[0], per_row[1], per_segment.view(-1, 4), paging.view(len(pieces), -1),
-                self._ancestry[these], longest=max(count for *_, count in pieces),
-            )  # fmt: skip
+            sizes, longest = tuple(map(len, fields[-6:])), max(count for *_, count in pieces)
+            ids, rows, per_state = self._views(first_row, used, sizes, longest)
             if self._is_recurrent:
                 # A small chain counts as a tree, so that one CUDA graph serves both.
                 may_branch = (
                     self._capacity.tree_rows > 0 and len(pieces) < len(tokens) <= GRAPH_ROWS
                 )
                 has_trees = tree_rows > 0 or may_branch
-                rows = rows._replace(states=per_state.view(len(pieces), -1), has_trees=has_trees)
+                rows = rows._replace(states=per_state, has_trees=has_trees)
             chunks.append(Chunk(first_row, tokens, ids, rows))
             first_row, used = these.stop, used + sum(sizes)
         numbers = torch.from_numpy(np.concatenate(fields, dtype=np.int32))

@@ -49,10 +49,15 @@ class Sampler:
 
     def draw(self, logits: Tensor) -> int:
         """The next token, given the logits after all of `tokens`."""
-        values, candidates = self._likeliest(logits)
-        choice = 0
-        if (count := self._survivors(values)) > 1:
-            noise = gumbel(position_keys(self.seed, len(self.tokens), 1), candidates[:count])
+        likeliest, is_sampled = self._likeliest(logits), self.settings.temp != 0
+        # The host has nothing else to do while the device ends the pass.
+        keys = position_keys(self.seed, len(self.tokens), 1) if is_sampled else None
+        on_host = likeliest.cpu().numpy()
+        found = len(on_host) // 2
+        check_finite(on_host[0] + on_host[found])
+        values, candidates, choice = on_host[:found], on_host[found + 1 :].astype(np.int64), 0
+        if keys is not None and (count := self._survivors(values)) > 1:
+            noise = gumbel(keys, candidates[:count])
             choice = int((values[:count] + self.settings.temp * noise).argmax())
         token = int(candidates[choice])
         if self.processor:
@@ -62,9 +67,9 @@ class Sampler:
         self.tokens.append(token)
         return token
 
-    def _likeliest(self, logits: Tensor) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-        """The top k, best first, on the host."""
-        # The sum is taken before any mask can hide a bad logit, and rides along with the top k.
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        """The top k logits, best first, the sum of all, and the top k tokens: for a single copy."""
+        # The sum is taken before any mask can hide a bad logit.
         settings, total = self.settings, logits.sum(0, keepdim=True)
         if settings.repeat_penalty != 1 and (window := self.logits_options.repeat_last_n):
             start = max(len(self.tokens) - window, 0) if window > 0 else 0
@@ -76,11 +81,7 @@ class Sampler:
             values, candidates = logits.max(0, keepdim=True)
         else:
             values, candidates = logits.topk(min(settings.top_k or len(logits), len(logits)))
-        # Each copy waits for the device, so there is only one.
-        on_host = torch.cat([values.double(), total, candidates]).cpu().numpy()
-        count = len(values)
-        check_finite(on_host[0] + on_host[count])
-        return on_host[:count], on_host[count + 1 :].astype(np.int64)
+        return torch.cat([values.double(), total, candidates])
 
     def _survivors(self, values: NDArray[np.float64]) -> int:
         """How many of the sorted candidates pass top-p and min-p."""
