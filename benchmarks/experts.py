@@ -2,9 +2,10 @@
 
     python benchmarks/experts.py FOLDER [CASE ...] --llama-server PATH [--cpu-shares 0 0.5 0.95]
 
-It writes the synthetic models to FOLDER, and needs root for a limit on RAM. One client times both
-servers. Prompts are random tokens, and answers are sampled at a temperature that keeps them varied.
-llama-server runs with as many layers resident as fit, and with its expert cache at each CPU share.
+It writes the Q4_K_M models that FOLDER lacks, and needs root for a limit on RAM. One client times
+both servers. Prompts are random tokens, and answers are sampled at a temperature that keeps them
+varied. llama-server runs with as many layers resident as fit, and with its expert cache at each CPU
+share.
 """
 
 import argparse
@@ -45,7 +46,7 @@ CASES = {
     "mixtral": Case("mixtral-8x7b", 12),
     "80b": Case("qwen3-next", 12),
     "80b-disk": Case("qwen3-next", 12, 24),
-    "flash-next": Case("flash-next", 12),
+    "flash-next": Case("flash-next", 12, 64),
 }
 PROMPT, CONTEXT, SECONDS, TOKENS = 2048, 4096, 2.0, 32
 LLAMA_OVERHEADS_MIB = (1000, 1300, 1700)
@@ -98,6 +99,7 @@ def measure(command: Sequence[object], case: Case, path: Path, *, prompts: bool)
         complete(url, 1, TOKENS)
         counts = [new - old for new, old in zip(expert_counts(url), before, strict=True)]
         times = [complete(url, PROMPT, 1) for _ in range(3 if prompts else 0)]
+    print("seconds for each prompt:", *(f"{each:.3f}" for each in times), file=sys.stderr)
     return Speeds(decode, PROMPT / min(times) if times else None, counts and counts[0] / counts[1])
 
 
@@ -126,8 +128,15 @@ def report(name: str, engine: str, speeds: Speeds) -> None:
 
 def compare(name: str, args: argparse.Namespace) -> None:
     case = CASES[name]
-    path, prompts = synthetic_recent.ensure(args.folder, case.model), not case.ram
-    serve = ["serve", path, "--port", "{port}", "-c", CONTEXT, "--draft", "none", "--parallel", 1]
+    path, prompts = synthetic_recent.ensure(args.folder, case.model), name != "80b-disk"
+    model = [path, "-c", CONTEXT, "--draft", "none"]
+    if args.plan:
+        planning = sys.executable, "-m", "noria", "plan", *model, "--json"
+        plan = smaller_pc.result_of(*planning, vram=case.vram, ram=case.ram)
+        report(
+            name, "noria plan", Speeds(plan["predicted"]["tokens_per_s"], None, plan["hit_rate"])
+        )
+    serve = ["serve", *model, "--port", "{port}", "--parallel", 1]
     ours = {"noria": ["-m", "noria", *serve]}
     if args.slow_python:
         ours["noria, slow Python"] = [Path(__file__).with_name("slow_python.py"), *serve]
@@ -153,6 +162,7 @@ def main() -> None:
     parser.add_argument("--llama-server")
     parser.add_argument("--cpu-shares", nargs="*", type=float, default=[0, 0.5, 0.95])
     parser.add_argument("--slow-python", action="store_true", help="time noria that way too")
+    parser.add_argument("--plan", action="store_true", help="show what `noria plan` predicts")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(unknown)}")

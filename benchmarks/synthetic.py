@@ -10,6 +10,7 @@ Different tokens choose different experts, among which `locality.py` makes favou
 import argparse
 import math
 from collections.abc import Callable
+from enum import IntEnum
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -17,6 +18,14 @@ import gguf
 import locality
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+
+from noria.formats.tensor_types import TYPES
+
+
+class NewerType(IntEnum):
+    """What the `gguf` package lacks."""
+
+    Q2_0 = 42
 
 
 class Shape(NamedTuple):
@@ -60,6 +69,7 @@ SCALES = {
     Type.Q5_K: {0: 3.8e-5, 2: 3.8e-5 * 15.5},
     Type.Q6_K: {208: 1.46e-5},
     Type.Q5_0: {0: 2.2e-3},
+    NewerType.Q2_0: {0: 2.8e-2},
 }
 Sizes = dict[str, tuple[int, ...]]
 Table = list[tuple[str, tuple[int, ...], Type]]
@@ -73,7 +83,7 @@ TYPES_WITH_EIGHT_EXPERTS = {"attn_k": Type.Q8_0, "attn_v": Type.Q8_0, "attn_outp
 
 def tensor_type(recipe: str, role: str, layer: int, shape: Shape) -> Type:
     if recipe != "Q4_K_M":
-        return Type[recipe]
+        return next(kind for kind in SCALES if kind.name == recipe)
     if shape.experts == 8 and role in TYPES_WITH_EIGHT_EXPERTS:
         return TYPES_WITH_EIGHT_EXPERTS[role]
     eighth = shape.layers // 8
@@ -133,7 +143,9 @@ def tensor_table(shape: Shape, recipe: str) -> Table:
 
 
 def random_blocks(kind: Type, count: int, rng: np.random.Generator) -> np.ndarray:
-    blocks = rng.integers(0, 256, (count, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    blocks = rng.integers(0, 256, (count, TYPES[kind.name].block_bytes), dtype=np.uint8)
+    if kind is NewerType.Q2_0:  # Its codes stand for -1, 0, 1 and 2. Without 2 their mean is zero.
+        blocks ^= (blocks & blocks >> 1 & 0x55) << 1
     for offset, value in SCALES[kind].items():
         blocks[:, offset : offset + 2] = np.array([value], np.float16).view(np.uint8)
     return blocks
@@ -216,8 +228,7 @@ def write_table(
     add_keys(writer, shape)
     sizes = []
     for name, size, kind in table:
-        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        sizes.append(math.prod(size) // block_weights * block_bytes)
+        sizes.append(TYPES[kind.name].bytes_for(math.prod(size)))
         suffix = {"ssm_a": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
         writer.add_tensor_info(name + suffix, size, np.dtype("f4"), sizes[-1], raw_dtype=kind)
     writer.write_header_to_file()

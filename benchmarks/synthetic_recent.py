@@ -104,6 +104,13 @@ def outer_tensors(shape: Shape, ngram_rows: int) -> tuple[Sizes, Sizes]:
     return matrices, {"output_norm": (shape.width,), **rope}
 
 
+def recipe_for(role: str, recipe: str) -> str:
+    """Q2_0 is for the experts alone. The n-gram table's rows are too short for its blocks."""
+    if recipe != "Q2_0" or role.endswith("_exps"):
+        return recipe
+    return "Q4_0" if role == "per_layer_token_embd" else "Q4_K_M"
+
+
 def tensor_table(shape: Shape, recipe: str, ngram_rows: int = NGRAM_ROWS) -> Table:
     table: Table = []
 
@@ -111,7 +118,7 @@ def tensor_table(shape: Shape, recipe: str, ngram_rows: int = NGRAM_ROWS) -> Tab
         table.extend((prefix + role, size, Type.F32) for role, size in floats.items())
         for role, size in matrices.items():
             like = "output" if shape.tied and role == "token_embd" else role.removesuffix("_exps")
-            kind = synthetic.tensor_type(recipe, like, layer, shape)
+            kind = synthetic.tensor_type(recipe_for(role, recipe), like, layer, shape)
             kind = TYPES_FOR_UNEVEN_ROWS.get(kind, kind) if size[-1] % 256 else kind
             table.append((prefix + role, size, kind))
 
