@@ -11,6 +11,7 @@ from support.oracle import (
     TOKENS,
     TOLERANCE,
     error,
+    errors,
     errors_from_llama_cpp,
     expected,
     ours,
@@ -66,9 +67,11 @@ def converted(published):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("files", ["published", pytest.param("converted", marks=pytest.mark.hub)])
 def test_logits_match_transformers(request, files, case, device):
+    """A GPU multiplies in fp16. That alone moves transformers' own worst row by the tolerance."""
     path, tokens = request.getfixturevalue(files)[case], without_ties(folder(case))
-    logits = ours(path, tokens, device=device)
-    assert error(logits, expected(folder(case), tokens=tokens)) < TOLERANCE
+    found = errors(ours(path, tokens, device=device), expected(folder(case), tokens=tokens))
+    assert found.max() < TOLERANCE * (1 if device == "cpu" else 2)
+    assert found.median() < TOLERANCE / 2
 
 
 def unmerged(source, path):
