@@ -17,9 +17,10 @@ import noria
 from noria.base.options import LoadOptions, Sampling
 from noria.base.progress import silent
 from noria.engine.engine import Engine
+from noria.engine.pass_logits import head_rows
 from noria.engine.request import Request
 from noria.engine.results import completions
-from noria.engine.row_budget import admitted, head_rows, share_rows
+from noria.engine.row_budget import admitted, share_rows
 from noria.kvcache import prefix_files
 from noria.loading.model_files import ModelFiles
 from noria.loading.planner import Planner

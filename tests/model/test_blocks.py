@@ -4,8 +4,8 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-import torch
 import synthetic
+import torch
 from support import running, tiny
 
 from noria.base.units import GIB
@@ -66,13 +66,17 @@ def continued(model):
 
 
 def test_pages_leave_the_cache_alike_in_batches_of_any_size(uneven, device):
-    with loaded(uneven, device) as model:
-        cache, sequence, exported = model.cache, CachedSequence(), []
-        model.forward([Segment(sequence, range(160))])
-        cache.keep(sequence, range(139))
-        for count in (0, 2, 9):
-            cache._exported_together = count * cache.page_bytes
-            exported.append(torch.stack(list(cache.export(sequence))))
+    exported = []
+    for count, waits in ((0, True), (2, True), (2, False), (9, False)):
+        with loaded(uneven, device) as model:
+            cache, sequence = model.cache, CachedSequence()
+            model.forward([Segment(sequence, range(160))])
+            cache.keep(sequence, range(139))
+            cache.export_bytes = count * cache.page_bytes
+            pages = list(cache.export(sequence, waits=waits))
+            model.forward([Segment(CachedSequence(sequence.pages), range(1, 161))])
+            cache.finish_export()
+        exported.append(torch.stack(pages))
     assert all(torch.equal(each, exported[0]) for each in exported)
     assert exported[0][-1].count_nonzero() <= exported[0][0].numel() * 11 / 32
 

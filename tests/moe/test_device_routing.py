@@ -25,6 +25,8 @@ from noria.model.loading import load_transformer
 from noria.moe import device_routing
 from noria.moe.device_routing import DeviceRouting
 from noria.moe.eviction import HITS, USES
+from noria.moe.native_prefill import NativePrefill
+from noria.moe.prefill import PrefillExperts
 from noria.moe.routing import Choices, choose, choose_by_sigmoid, route
 from noria.moe.runner import ExpertRunner
 from noria.planning.placement import Tier
@@ -33,8 +35,10 @@ from noria.streaming.link import CudaLink
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 OPEN_CPU = Cpu.open
-SPARE = 900_000 if HAS_GPU else 500_000
+SPARE = 900_000 if HAS_GPU else 300_000
 """Beyond the least VRAM: room for a few more experts."""
+A_LAYER = 1_300_000 if HAS_GPU else 500_000
+"""Room for all of a layer's experts in every size of slot, as the worker needs for a prompt."""
 ON_DISK = 2_400_000
 """Spare RAM that leaves some experts on disk, and has the slots that the worker needs."""
 HOST_LOGITS = {}
@@ -45,7 +49,8 @@ CARD = tiles.Card(1, (tiles.Method(128, False, False),))
 def small(tmp_path_factory):
     layers = 5 if HAS_GPU else 2
     shape = synthetic.Shape(layers, 256, 256, 2, 1, tied=False, vocabulary=512, experts=6, used=3)
-    return synthetic.write(tmp_path_factory.mktemp("device_routing") / "small.gguf", shape)
+    path = tmp_path_factory.mktemp("device_routing") / "small.gguf"
+    return synthetic.write(path, shape, "Q4_K_M" if HAS_GPU else "Q4_K")
 
 
 @pytest.fixture(autouse=True)
@@ -212,6 +217,16 @@ def test_the_worker_and_python_take_turns_with_one_cache_on_triton(plan, ram, mo
     assert by_python <= {2, 7}
 
 
+def test_a_triton_prompt_needs_no_python_if_ram_has_all_experts(plan, monkeypatch):
+    passes = some_passes(0, *[40, 1, 100, 7, 33] * 6 if HAS_GPU else [2])
+    expected = with_the_host(plan, passes, monkeypatch)
+    monkeypatch.setattr(device_routing, "FEW_ROWS", 32 if HAS_GPU else 1)
+    monkeypatch.delattr(PrefillExperts, "apply")
+    with loaded(running.squeezed(plan, A_LAYER, 9 * MIB)) as model:
+        assert torch.equal(logits_of(model, passes), expected)
+        assert model.traffic[Tier.RAM] > 0
+
+
 @pytest.mark.parametrize("cpu_rate", [1e9, 1e12] if HAS_GPU else [1e12])
 def test_triton_hands_some_misses_over_to_the_cpu(plan, cpu_rate, monkeypatch):
     passes = some_passes(0, *[1, 1, 3] * 20 if HAS_GPU else [1])
@@ -229,17 +244,19 @@ def test_triton_hands_some_misses_over_to_the_cpu(plan, cpu_rate, monkeypatch):
     assert 0 < errors.quantile(0.9) < 0.02
 
 
-def test_the_cpu_takes_the_experts_of_a_triton_prompt_that_have_few_rows(plan, monkeypatch):
+@pytest.mark.parametrize("is_native", [True, False])
+def test_the_cpu_takes_the_experts_of_a_triton_prompt_with_few_rows(plan, is_native, monkeypatch):
     passes = some_passes(0, *[40, 70] * 4 if HAS_GPU else [2])
     expected, opening = with_the_host(plan, passes, monkeypatch), Cpu.open
     backends = iter([opening, OPEN_CPU][HAS_GPU:])
     monkeypatch.setattr(Cpu, "open", lambda *arguments: next(backends)(*arguments))
     monkeypatch.setattr(device_routing, "FEW_ROWS", 1)
-    with loaded(replace(running.squeezed(plan, SPARE, 9 * MIB), cpu_experts=True)) as model:
-        share = model.lead.device_routing.prefill.share
-        share.times.link_rate = 1.0
+    monkeypatch.delattr(PrefillExperts if is_native else NativePrefill, "apply")
+    with loaded(replace(running.squeezed(plan, A_LAYER, 9 * MIB), cpu_experts=True)) as model:
+        routing = model.lead.device_routing
+        routing.share.times.link_rate = routing.worker.shared.link_rate = 1.0
+        model.lead.weights.experts.is_reachable = is_native
         errors = (logits_of(model, passes) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert share.times.factor != 1
     assert 0 < errors.quantile(0.8) < 0.02
 
 

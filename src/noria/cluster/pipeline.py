@@ -176,7 +176,7 @@ class RemoteStage:
     def move_rows(self, moves: Sequence[Move]) -> None:
         self._changes.append(("pages", "move_rows", (moves,)))
 
-    def read_pages(self, pages: Sequence[int], tokens: int) -> list[Tensor]:
+    def read_pages(self, pages: Sequence[int], tokens: int, most: int) -> list[Tensor]:
         raise AssertionError("pages never leave a cluster")
 
     def write_page(self, page: int, shares: Sequence[Tensor]) -> None:

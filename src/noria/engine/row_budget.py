@@ -1,13 +1,7 @@
 """Which requests hold the cache, and how many rows each gets in a pass. No tensor is involved."""
 
 import itertools
-from bisect import bisect_left
 from collections.abc import Sequence
-
-from noria.planning.capacity import LOGIT_ROWS
-
-WALKED_ROWS = 4
-"""A walk visits few of a tree's rows, so their logits are computed on demand, in such blocks."""
 
 
 def admitted(page_needs: Sequence[int], pages: int) -> int:
@@ -33,10 +27,3 @@ def share_rows(unread: Sequence[int], alone: int, beside_answers: int) -> list[i
         rows[index] += extra
         spare -= extra
     return rows
-
-
-def head_rows(row: int, roots: Sequence[int], rows: int) -> int:
-    """How many rows' logits to compute, from `row` on. Those of `roots` are sure to be needed."""
-    near = roots[bisect_left(roots, row) : bisect_left(roots, row + LOGIT_ROWS)]
-    span = near[-1] + 1 - row if near else 0
-    return max(span if 2 * len(near) > span else 0, min(WALKED_ROWS, rows - row))

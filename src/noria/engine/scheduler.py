@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import nullcontext
 from functools import partial
@@ -15,8 +14,9 @@ from torch import Tensor
 from noria.base.errors import NoriaError, StageLostError
 from noria.base.progress import Advance, Progress
 from noria.engine.admission import Admission, page_needs
+from noria.engine.pass_logits import PassLogits
 from noria.engine.results import Stats, Status
-from noria.engine.row_budget import head_rows, share_rows
+from noria.engine.row_budget import share_rows
 from noria.engine.state import RequestState
 from noria.kernels.interface import PAGE_TOKENS
 from noria.kernels.pages import pages_for
@@ -135,7 +135,7 @@ class Scheduler:
         firsts = list(accumulate((len(segment.tokens) for segment in segments), initial=0))
         placed = list(zip(shares, firsts, strict=False))
         roots = [first + row for share, first in placed for row in share.needed_rows]
-        logits = self._logits_of(roots, rows)
+        logits = PassLogits(self._model, roots, rows)
         observed = []
         for share, first in placed:
             try:
@@ -223,20 +223,18 @@ class Scheduler:
             self._model.forward(segments, advance, {n: partial(keep, n) for n in layers})
         return states
 
-    def _accept(
-        self, share: ScheduledRows, logits: Callable[[int], Tensor], first_row: int
-    ) -> ObservedSegment:
+    def _accept(self, share: ScheduledRows, logits: PassLogits, first_row: int) -> ObservedSegment:
         """Walk the request's tree with its own sampler, and keep the rows on that path."""
         request, segment, tree = share
         answer, root = request.answer, segment.chain_length - 1
         kept, had_begun = list(range(root if tree else root + 1)), request.has_begun
         unscored = share.needed_rows[: -1 if tree else None]
         while unscored:
-            block = logits(first_row + unscored[0])[: len(unscored)]
+            block = logits.from_row(first_row + unscored[0])[: len(unscored)]
             answer.score(block)
             unscored = unscored[len(block) :]
         if tree and not answer.finish_reason:
-            steps = walk(tree, lambda node: logits(first_row + root + node)[0], answer.sampler)
+            steps = walk(tree, partial(logits.of_node, tree, first_row + root), answer.sampler)
             for node, token in steps:
                 kept.append(root + node)
                 answer.take(token)
@@ -254,20 +252,6 @@ class Scheduler:
         return ObservedSegment(
             answer.sampler, first_row, position, segment.tokens, segment.parents, kept
         )
-
-    def _logits_of(self, roots: list[int], rows: int) -> Callable[[int], Tensor]:
-        """A function from a row to its logits, and those of some rows after it.
-
-        Blocks begin at the row asked for, since a walk only goes forward.
-        """
-        block: list[tuple[int, Tensor]] = []
-
-        def logits(row: int) -> Tensor:
-            if not block or not 0 <= row - block[0][0] < len(block[0][1]):
-                block[:] = [(row, self._model.head(row, head_rows(row, roots, rows)))]
-            return block[0][1][row - block[0][0] :]
-
-        return logits
 
     def _release(self, request: RequestState, *, is_sound: bool) -> None:
         sequence, request.sequence = request.sequence, None

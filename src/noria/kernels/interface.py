@@ -273,8 +273,8 @@ class DeviceRouter(Protocol):
         This must come before several rows are run. A single row counts itself as it runs.
         """
 
-    def upload(self, source: "Tensor", target: "Tensor") -> None:
-        """Copy a few numbers from `Backend.shared` memory, without waiting behind the link."""
+    def copy(self, source: "Tensor", target: "Tensor") -> None:
+        """Copy a few numbers from or to `Backend.shared` memory, without waiting for the link."""
 
     def run(
         self, call: ExpertCall, slots: "Tensor", into: "Tensor", most: tuple[int, int] | None = None
@@ -289,12 +289,15 @@ class DeviceRouter(Protocol):
         """Copy each expert's rows to shared memory, from its place in `firsts` on, if not -1."""
 
     def fork_to_host(self, function: int, argument: int) -> None:
-        """Call a native function after the earlier work, and beside later work until `join`."""
+        """Call a native function after the earlier work, and beside later work."""
+
+    def join_host(self) -> None:
+        """Make later work wait for those calls."""
 
     def add_rows(
         self, call: ExpertCall, firsts: "Tensor", results: "Tensor", into: "Tensor"
     ) -> None:
-        """`join`, and add the CPU's results for the rows that `send_rows` sent."""
+        """Add the CPU's results for the rows that `send_rows` sent."""
 
     def takes_one_batch(self, call: ExpertCall) -> bool:
         """Whether the buffers hold the results of any choices at once, as the worker needs."""
@@ -304,8 +307,11 @@ class DeviceRouter(Protocol):
     ) -> None:
         """As `run`, but ask the worker where the experts are, and do the moves that it orders."""
 
+    def fetch(self, reply: "Tensor", *, looks_ahead: bool) -> None:
+        """Do a reply's moves for now, after all earlier ones, and start its moves ahead."""
+
     def join(self) -> None:
-        """Wait for the host, and for moves ahead. This must follow the last `run_with_worker`."""
+        """Wait for the host, and for the moves ahead. This must end every pass that has them."""
 
 
 class Qwen4Kernels(Protocol):

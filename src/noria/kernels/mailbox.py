@@ -17,6 +17,9 @@ reply says what to wait for, what to copy from RAM, and where the chosen experts
 
 `AWAITED` is the request's number if the CPU has a share, and else 0. An expert of that share has
 the slot 0. The moves ahead follow those for now, and bring the next layer's likely experts.
+
+A prompt has no mailbox. For each layer the worker writes *orders*: a reply without tags, which ends
+with a slot for each expert, and then with each expert's first row in the CPU's share, or -1.
 """
 
 from noria.base.units import round_up
@@ -42,6 +45,11 @@ def slots_start(distinct: int) -> int:
 def reply_words(experts: int, pairs: int) -> int:
     """The room for any reply, with a slot for each of so many pairs, or for each expert."""
     return round_up(slots_start(experts) + max(experts, pairs), _LINE_WORDS)
+
+
+def order_words(experts: int) -> int:
+    """The size of a layer's orders in a prompt."""
+    return round_up(slots_start(experts) + 2 * experts, _LINE_WORDS)
 
 
 def request_words(rows: int, used: int, width: int) -> int:

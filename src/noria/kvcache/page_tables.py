@@ -7,6 +7,7 @@ Only the first pages are open. The memory of the others holds weights until it i
 """
 
 import heapq
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -49,13 +50,13 @@ class KVCache:
         pages: int,
         block_bytes: Mapping[int, int],
         states: StatePool | None = None,
-        exported_together: int = 0,
+        export_bytes: int = 0,
     ) -> None:
         """Each part comes with its blocks. `block_bytes` has every block's share of a page.
 
-        Pages go to RAM in batches of `exported_together` bytes, which all cores help to copy.
+        Pages go to RAM through a buffer of `export_bytes`, or of one page.
         """
-        self._exported_together = exported_together
+        self.export_bytes, self._exporting = export_bytes, list[threading.Thread]()
         self._parts, self._block_bytes = parts, block_bytes
         self.states = states
         """The recurrent state of each sequence, if the model has any."""
@@ -174,21 +175,41 @@ class KVCache:
             length = self.states.rewind(sequence.states, length)
         self._trim_pages(sequence, length)
 
-    def export(self, sequence: CachedSequence) -> Iterator[Tensor]:
-        """Copies in RAM of a sequence's pages, without whatever lies past its end."""
+    def export(self, sequence: CachedSequence, *, waits: bool = True) -> Iterator[Tensor]:
+        """Copies in RAM of a sequence's pages, without whatever lies past its end.
+
+        Touching new RAM is slow. So unless it `waits`, the last copies are filled on a thread, from
+        the buffer, and may be read only after `finish_export`. The cache's pages are free at once.
+        """
         pages = sequence.pages[: pages_for(sequence.length)]
-        step = max(self._exported_together // self.page_bytes, 1)
+        step = max(self.export_bytes // self.page_bytes, 1)
         for first in range(0, len(pages), step):
             these, tokens = pages[first : first + step], sequence.length - first * PAGE_TOKENS
             shares: dict[int, Tensor] = {}
+            self.finish_export()
             for part, blocks in self._parts:
-                shares |= zip(blocks, part.read_pages(these, tokens), strict=True)
+                shares |= zip(blocks, part.read_pages(these, tokens, step), strict=True)
             copies = allocate_host(len(these) * self.page_bytes).view(torch.int16)
+            copies = copies.view(len(these), -1)
             in_order = [shares[block] for block in self._block_bytes]
-            yield from torch.cat(in_order, 1, out=copies.view(len(these), -1))
+            if waits or first + step < len(pages):
+                torch.cat(in_order, 1, out=copies)
+            else:  # torch would start a thread for each core.
+                arguments = [each.numpy() for each in in_order], 1, copies.numpy()
+                self._exporting = [
+                    threading.Thread(None, np.concatenate, "noria-export", arguments)
+                ]
+                self._exporting[0].start()
+            yield from copies
+
+    def finish_export(self) -> None:
+        """Wait until every copy that `export` has given is filled."""
+        for thread in self._exporting:
+            thread.join()
 
     def restore(self, sequence: CachedSequence, pages: Iterable[Tensor], length: int) -> None:
         """Fill an empty sequence, for which `length` rows are reserved, from `export`."""
+        self.finish_export()
         for target, page in zip(sequence.pages, pages, strict=False):
             sizes = [size // 2 for size in self._block_bytes.values()]
             shares = dict(zip(self._block_bytes, page.split(sizes), strict=True))

@@ -29,10 +29,10 @@ class Pages(Protocol):
     def move_rows(self, moves: Sequence[Move]) -> None:
         """Move single tokens. All are read before any is written."""
 
-    def read_pages(self, pages: Sequence[int], tokens: int) -> list[Tensor]:
+    def read_pages(self, pages: Sequence[int], tokens: int, most: int) -> list[Tensor]:
         """A copy in RAM of each block's share of some pages, a row each, valid until the next call.
 
-        After their first `tokens` they hold zeros.
+        After their first `tokens` they hold zeros. `most` pages is the same bound in every call.
         """
 
     def write_page(self, page: int, shares: Sequence[Tensor]) -> None:
@@ -78,12 +78,14 @@ class KVPages:
         for planes in self._planes:
             planes[to_pages, :, :, to_slots] = planes[from_pages, :, :, from_slots]
 
-    def read_pages(self, pages: Sequence[int], tokens: int) -> list[Tensor]:
-        if len(self._in_ram) < len(pages):
-            self._in_ram = self._in_ram.new_empty(len(pages), self._memory.shape[1])
+    def read_pages(self, pages: Sequence[int], tokens: int, most: int) -> list[Tensor]:
+        if not len(self._in_ram):
+            memory = self._weights.pinned_buffer(most * self._memory[0].nbytes)
+            self._in_ram = memory.view(torch.int16).view(most, -1)
         content = self._in_ram[: len(pages)]
         for target, page in zip(content, pages, strict=True):
-            target.copy_(self._memory[page])
+            target.copy_(self._memory[page], non_blocking=True)
+        self._device.synchronize()
         if (in_last := tokens - (len(pages) - 1) * PAGE_TOKENS) < PAGE_TOKENS:
             for planes in self._by_token(content[-1]):
                 planes[:, :, in_last:] = 0

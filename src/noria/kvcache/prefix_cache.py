@@ -72,6 +72,7 @@ class PrefixCache:
         self, cache: KVCache, ram_bytes: int, files: Mapping[str | None, PrefixFiles]
     ) -> None:
         """`files` are those of `--cache-dir` by adapter, or empty."""
+        ram_bytes = max(ram_bytes - cache.export_bytes, 0)
         if pool := cache.states:  # Snapshots get half of the RAM.
             pool.most_in_ram = ram_bytes // 2 // pool.state_bytes
             ram_bytes -= pool.most_in_ram * pool.state_bytes
@@ -201,15 +202,16 @@ class PrefixCache:
     def _evict(self, entry: Paged) -> None:
         self._paged.remove(entry)
         try:
-            pages, count = self._cache.export(entry.sequence), pages_for(len(entry.tokens))
+            count = pages_for(len(entry.tokens))
             if count > self._ram_pages:
-                self._write(entry, pages)
+                self._write(entry, self._cache.export(entry.sequence))
                 return
             while len(self._in_ram) >= MOST_ENTRIES or self._pages_in_ram + count > self._ram_pages:
                 oldest = self._in_ram.pop(0)
                 self._write(oldest, oldest.pages)
+            pages = list(self._cache.export(entry.sequence, waits=False))
             snapshots = existing(entry.snapshots)
-            self._in_ram.append(InRam(entry.tokens, list(pages), snapshots, entry.adapter))
+            self._in_ram.append(InRam(entry.tokens, pages, snapshots, entry.adapter))
         finally:
             self._cache.trim(entry.sequence, 0)
 
@@ -220,6 +222,7 @@ class PrefixCache:
     def _write(self, entry: Paged | InRam, pages: Iterable[Tensor]) -> None:
         if not (files := self._files.get(entry.adapter)):
             return
+        self._cache.finish_export()
         if not (pool := self._cache.states):
             files.write(entry.tokens, pages)
         elif held := sorted(existing(entry.snapshots)):

@@ -1,5 +1,6 @@
 """Carry out a plan. Weights are read while kernels are made ready."""
 
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
@@ -91,7 +92,9 @@ def load_stage(
                 if stage.experts:
                     on_failure.callback(stage.experts.close)
                     few = replace(limits(plan.checkpoint.config, capacity), rows=FEW_ROWS)
-                    cpu = Cpu(device.threads).open(few, progress) if plan.cpu_experts else None
+                    # Python launches the GPU's work meanwhile, and would hold up a thread.
+                    threads = max(min(device.threads, len(os.sched_getaffinity(0)) - 1), 1)
+                    cpu = Cpu(threads).open(few, progress) if plan.cpu_experts else None
                     stage.experts.start(cpu)
                     if stage.device_routing:
                         stage.device_routing.start()

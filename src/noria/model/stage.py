@@ -210,6 +210,13 @@ class LocalStage:
         self._ops.adapters.first_row = first_row
         return self._head(matrix, self._residual[first_row : first_row + count])
 
+    def head_of(self, rows: Sequence[int]) -> Tensor:
+        """As `head`, for any rows of one segment, in their order there."""
+        (matrix,) = self.weights.residents(self.plan.layout.ends[:1])
+        self._ops.adapters.first_row = rows[0]
+        chosen = torch.tensor(rows).to(self.device, non_blocking=True)
+        return self._head(matrix, self._residual.index_select(0, chosen))
+
     def rehearse(self, row_counts: Sequence[int]) -> None:
         """Make each kind of call that passes of these sizes make, on stand-ins for the weights.
 

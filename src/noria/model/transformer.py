@@ -15,8 +15,8 @@ from noria.model.stage import Activations, LocalStage, Stage
 from noria.planning.capacity import page_layouts
 from noria.planning.plan import Plan
 
-_EXPORTED_TOGETHER = 32 * MIB
-"""From a GPU. A CPU has no RAM to spare for that."""
+_MOST_EXPORT_BYTES = 256 * MIB
+"""Of the pinned buffer through which pages leave a GPU."""
 
 
 class Transformer:
@@ -43,7 +43,7 @@ class Transformer:
             plan.capacity.pages,
             {block: layout.size_bytes for block, layout in layouts.items()},
             self._state_pool(),
-            0 if plan.device.is_synchronous else _EXPORTED_TOGETHER,
+            0 if plan.device.is_synchronous else min(plan.prefix_ram // 8, _MOST_EXPORT_BYTES),
         )
 
     def forward(

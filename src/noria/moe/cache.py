@@ -103,7 +103,7 @@ class ExpertCache:
         self.traffic.clear()
 
     def begin_pass(self, *, is_long: bool) -> None:
-        """Age the usage counts. A long pass is one that uses most experts of every layer."""
+        """Age the usage counts."""
         self.usage.tick()
         self._is_long = is_long
         if self._unfinished:  # The last pass failed, or guessed wrong.

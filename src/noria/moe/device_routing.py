@@ -12,8 +12,10 @@ from torch import Tensor
 from noria.kernels.graphs import GraphCache, Work
 from noria.kernels.interface import Backend, ExpertCall
 from noria.moe.cache import ExpertCache
-from noria.moe.eviction import use_weight
+from noria.moe.eviction import LONG_PASS_SHARE, use_weight
+from noria.moe.native_prefill import NativePrefill
 from noria.moe.prefill import PrefillExperts
+from noria.moe.prefill_share import PrefillShare
 from noria.moe.runner import ExpertRunner
 from noria.moe.worker import ExpertWorker
 from noria.planning.capacity import FEW_ROWS
@@ -49,13 +51,23 @@ class DeviceRouting:
         return ExpertWorker(self._plan.layout, self._cache, *serving)
 
     @cached_property
+    def share(self) -> PrefillShare | None:
+        parts = self._plan, self._backend, self._runner, self._cache
+        return PrefillShare(*parts) if self._runner.cpu else None
+
+    @cached_property
     def prefill(self) -> PrefillExperts:
-        return PrefillExperts(self._plan, self._backend, self._runner, self._cache)
+        return PrefillExperts(self._plan, self._backend, self._runner, self._cache, self.share)
+
+    @cached_property
+    def native_prefill(self) -> NativePrefill:
+        parts = self._plan, self._backend, self._runner, self._cache
+        return NativePrefill(*parts, self.worker, self.share)
 
     def start(self) -> None:
         """Make what absent experts will need, so that no pass waits for a compiler."""
         if not self._cache.resident.holds_all():
-            _ = self.prefill, self._cache.is_reachable and self.worker
+            _ = self.share, self._cache.is_reachable and self.worker
 
     def run(
         self, layers: range, x: Tensor, shape: Hashable, blocks: Callable[[Experts], None]
@@ -68,7 +80,7 @@ class DeviceRouting:
         cache.finish_moves()
         is_alone = cache.resident.holds_all()
         if not is_alone and rows > FEW_ROWS:
-            self._prefill(x, blocks)
+            self._prefill(layers, x, blocks)
             return True
         if not is_alone and not self._suits_worker(rows):
             return False
@@ -83,18 +95,24 @@ class DeviceRouting:
         return True
 
     def close(self) -> None:
-        if "prefill" in vars(self):
-            self._plan.device.synchronize()
         if worker := vars(self).pop("worker", None):
             worker.close()
 
-    def _prefill(self, x: Tensor, blocks: Callable[[Experts], None]) -> None:
+    def _prefill(self, layers: range, x: Tensor, blocks: Callable[[Experts], None]) -> None:
+        cache, layout = self._cache, self._plan.layout
+        is_long = layout.chosen_share(len(x)) > LONG_PASS_SHARE
+        if not layers.start:
+            cache.begin_pass(is_long=is_long)
+        has_room = cache.resident.fewest_open() >= len(layout.experts[0])
+        if has_room and cache.is_reachable and cache.host.holds_all():
+            with self.native_prefill.serving(is_long=is_long):
+                blocks(partial(self.native_prefill.apply, x=x))
+            return
         try:
             blocks(partial(self.prefill.apply, x=x))
-        except BaseException:  # The CPU may still be reading experts, and leading its threads.
+        finally:  # After an error the CPU may still be reading experts, and leading its threads.
             self._router.join()
             self._plan.device.synchronize()
-            raise
 
     def _suits_worker(self, rows: int) -> bool:
         if not self._cache.is_reachable:

@@ -17,6 +17,8 @@ PRIOR_PASSES = 8
 """What earlier runs have shown counts as this many passes, so a new subject soon outweighs it."""
 MOST_COUNTED_ROWS = 16
 """A long prompt adds usage as this many rows would, so that it does not erase the past."""
+LONG_PASS_SHARE = 0.9
+"""A pass is long if it is likely to choose more than this share of each layer's experts."""
 USES, HITS = "expert_uses", "expert_hits"
 """Keys of the weights' `traffic`. A hit was resident, and had not just been prefetched."""
 NOWHERE = -1

@@ -1,4 +1,4 @@
-"""The experts of a pass of many rows on a GPU, where some are absent.
+"""Prompts on a GPU that the native worker cannot serve, as when some experts are on disk.
 
 The device groups the rows. The host sees only how many chose each expert, and keeps the link a
 layer ahead. Many experts have few rows even in a long prompt, and the CPU takes those. It runs as
@@ -24,10 +24,15 @@ class PrefillExperts:
     """Fetches a layer's experts, and has the device and the CPU multiply them."""
 
     def __init__(
-        self, plan: Plan, backend: Backend[Any], runner: ExpertRunner, cache: ExpertCache
+        self,
+        plan: Plan,
+        backend: Backend[Any],
+        runner: ExpertRunner,
+        cache: ExpertCache,
+        share: PrefillShare | None,
     ) -> None:
         assert backend.device_router
-        self._layout, self._backend, self._router = plan.layout, backend, backend.device_router
+        self._backend, self._router = backend, backend.device_router
         self._device, self._runner, self._cache = plan.device, runner, cache
         self._count = count = len(plan.layout.experts[0])
         self._counts = backend.shared(2 * count).view(cache.device_table.counts.dtype).view(2, -1)
@@ -35,7 +40,7 @@ class PrefillExperts:
         """For each expert: its slot or 0, and its first row in the CPU's share or -1."""
         places = backend.shared(4 * count).view(self._slots.dtype).view(2, count)
         self._host_slots, self._host_firsts = places
-        self.share = PrefillShare(plan, backend, runner, cache) if runner.cpu else None
+        self._share = share
         self._prefetched = 0
         self._last_layer_ended: Any = None
 
@@ -46,9 +51,6 @@ class PrefillExperts:
         routed = self._device.timestamp()
         self._backend.wait((self._counts, call.counts))
         woken, counts = time.perf_counter(), self._counts.numpy().astype(np.int64)
-        if not layer:
-            cache.begin_pass(is_long=self._layout.chosen_share(len(x)) > 0.9)
-            self._prefetched = 0
         chosen, chosen_rows = self._tally(layer, counts[0])
         guessed, guessed_rows = self._tally(
             layer + 1, counts[1] * (self._runner.routers(layer) - 1)
@@ -69,11 +71,12 @@ class PrefillExperts:
             if len(for_cpu) < len(wave):
                 pairs = int(np.delete(rows, for_cpu).sum())
                 self._multiply_on_device(call, np.delete(wave, for_cpu), pairs, x)
-            if len(for_cpu) and self.share:
-                self._router.add_rows(call, self._firsts, self.share.results, x)
+            if len(for_cpu) and self._share:
+                self._router.join_host()
+                self._router.add_rows(call, self._firsts, self._share.results, x)
         ended, self._last_layer_ended = self._last_layer_ended, self._device.timestamp()
-        if self.share and layer and ended and most >= len(chosen):
-            times, seconds = self.share.times, self._device.seconds_between(ended, routed)
+        if self._share and layer and ended and most >= len(chosen):
+            times, seconds = self._share.times, self._device.seconds_between(ended, routed)
             ratio = (seconds + started - woken) / times.between_shares
             times.between_shares = nudged(times.between_shares, ratio, 0.2)
 
@@ -85,27 +88,27 @@ class PrefillExperts:
     def _divide(self, keys: Numbers, rows: Numbers, moving: int) -> tuple[Numbers, Numbers]:
         """The places among `keys` of the absent experts: those for the link, and the CPU's."""
         (absent,) = np.nonzero(~self._cache.are_resident(keys))
-        if not (self.share and len(absent)):
+        if not (self._share and len(absent)):
             return absent, absent[:0]
-        taken = self.share.choose(keys[absent], rows[absent], moving)
+        taken = self._share.choose(keys[absent], rows[absent], moving)
         return np.delete(absent, taken), absent[taken]
 
     def _start_cpu(self, call: ExpertCall, keys: Numbers, rows: Numbers) -> None:
         """Have the device send these experts' rows to the CPU, and then set that to work."""
-        assert self.share
+        assert self._share
         firsts = self._host_firsts.numpy()
         firsts[:] = -1
-        firsts[keys % self._count] = self.share.prepare(keys, rows)
-        self._router.upload(self._host_firsts, self._firsts)
-        self._router.send_rows(call, self._firsts, self.share.inputs)
-        self._router.fork_to_host(self.share.batch.function, self.share.batch.argument)
+        firsts[keys % self._count] = self._share.prepare(keys, rows)
+        self._router.copy(self._host_firsts, self._firsts)
+        self._router.send_rows(call, self._firsts, self._share.inputs)
+        self._router.fork_to_host(self._share.batch.function, self._share.batch.argument(call.kind))
 
     def _multiply_on_device(self, call: ExpertCall, keys: Numbers, pairs: int, x: Tensor) -> None:
         """Tell the device where these experts will be, and have it multiply them once they are."""
         listed, slots = keys.tolist(), self._host_slots.numpy()
         slots[:] = 0
         slots[keys % self._count] = self._cache.resident.addresses(listed)
-        self._router.upload(self._host_slots, self._slots)
+        self._router.copy(self._host_slots, self._slots)
         self._cache.wait_for(listed)
         self._router.run(call, self._slots, x, (len(keys), pairs))
 

@@ -84,7 +84,7 @@ class PrefillShare:
         jobs[:, 3] = self._biases.biases + keys * self._biases.bias_bytes
         jobs[:, 4] = self.results.data_ptr() + firsts * 4 * self.results.stride(0)
         jobs[:, 5], jobs[:, 6] = firsts, rows
-        self.batch.prepare(jobs, self._runner.kinds[keys[0] // self._count])
+        self.batch.prepare(jobs)
         return firsts
 
     def _measure(self) -> tuple[float, float]:
@@ -102,7 +102,7 @@ class PrefillShare:
             size = self._cache.size(int(keys[0]))
             keys = keys[: min(int(_TIMED_BYTES / size) + 1, len(self.inputs) // many)]
             self._prepare(keys, np.full(len(keys), rows))
-            run(self.batch.argument)
+            run(self.batch.argument(self._runner.kinds[keys[0] // self._count]))
             seconds.append(self.batch.seconds / (len(keys) * size))
         first = min(seconds[::2])
         return first, max(min(seconds[1::2]) - first, first) / max(many - 1, 1)

@@ -24,7 +24,7 @@ from noria.kernels.interface import (
 from noria.kernels.mailbox import REPLY, reply_words, request_words
 from noria.moe.biases import has_scales, read_biases, read_router_biases
 from noria.moe.cache import ExpertCache
-from noria.moe.eviction import use_weight
+from noria.moe.eviction import LONG_PASS_SHARE, use_weight
 from noria.moe.miss_policy import SMALL_EXPERT, MissPolicy
 from noria.moe.routing import (
     Choices,
@@ -182,7 +182,7 @@ class ExpertRunner:
         began = time.perf_counter()
         routing = route(self._choices(for_host, layer), layer * count, count)
         if not layer:
-            cache.begin_pass(is_long=self._plan.layout.chosen_share(rows) > 0.9)
+            cache.begin_pass(is_long=self._plan.layout.chosen_share(rows) > LONG_PASS_SHARE)
         weight = use_weight(rows)
         cache.note([run.key for run in routing.runs], [run.pairs * weight for run in routing.runs])
         most = cache.most_at_once(layer * count)
@@ -224,7 +224,8 @@ class ExpertRunner:
             router.join()
         elif self._plan.placement.experts.host:
             places = self._cache.device_table.slots[0]
-            router.upload(places, places)
+            router.copy(places, places)
+            router.copy(call.counts.view(-1), call.counts.view(-1))
             router.send_rows(call, places, self._host_rows)
             router.add_rows(call, places, self._host_rows, x)
 

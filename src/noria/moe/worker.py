@@ -1,4 +1,4 @@
-"""The host's side of small passes with absent experts: native threads that answer the device."""
+"""The host's side of passes with absent experts: native code that answers the device."""
 
 import ctypes
 import os
@@ -70,16 +70,16 @@ class ExpertWorker:
         if cpu:
             self._describe_cpu(cpu, mailbox)
         memory = np.zeros(self._library.worker_size(ctypes.byref(self.shared)), np.uint8)
-        self._worker = memory.ctypes.data
-        self._library.set_up_worker(self._worker, ctypes.byref(self.shared))
+        self.address = memory.ctypes.data
+        self._library.set_up_worker(self.address, ctypes.byref(self.shared))
         self._kept += [memory, self.shared]
         threads: list[threading.Thread] = []
         self.close = weakref.finalize(
-            self, _close, self._library, self._worker, threads, self._kept
+            self, _close, self._library, self.address, threads, self._kept
         )
         readers = [self._library.read_until_closed] * READ_THREADS * self._can_read
         for body in [self._library.serve_until_closed, *readers]:
-            thread = threading.Thread(None, body, "noria-experts", [self._worker], daemon=True)
+            thread = threading.Thread(None, body, "noria-experts", [self.address], daemon=True)
             thread.start()
             threads.append(thread)
 
@@ -93,14 +93,14 @@ class ExpertWorker:
 
     @contextmanager
     def serving(self, layers: int, synchronize: Callable[[], None]) -> Iterator[None]:
-        """Answer the requests of so many layers, and end by waiting for the last."""
+        """Lend the cache, and answer the mailbox for so many layers. This waits for the last."""
         for pool, native in self._pools:
             native.open = pool.open
         self.shared.use_weight, report = self._cache.usage.weight, self.shared.report
         try:
-            self._library.begin_pass(self._worker, layers)
+            self._library.begin_pass(self.address, layers)
             yield
-            while not self._library.has_pass_ended(self._worker):
+            while not self._library.has_pass_ended(self.address):
                 pass
             if report.error:
                 raise self._failure()
@@ -108,7 +108,7 @@ class ExpertWorker:
             try:
                 synchronize()
             finally:
-                self._library.abandon_pass(self._worker)
+                self._library.abandon_pass(self.address)
             raise
         moved: dict[str, int] = {Tier.RAM: report.link_bytes, Tier.DISK: report.disk_bytes}
         self._cache.traffic.update({USES: report.uses, HITS: report.hits, **moved})

@@ -106,7 +106,8 @@ class LogitsProcessor:
         penalty = (
             logits_options.presence_penalty + self._counts[token] * logits_options.frequency_penalty
         )
-        self.offsets[token] = logits_options.logit_bias.get(token, 0.0) - penalty
+        if logits_options.presence_penalty or logits_options.frequency_penalty:
+            self.offsets[token] = logits_options.logit_bias.get(token, 0.0) - penalty
         if self.matcher:
             self.matcher.advance(token)
         if self._budget:
@@ -114,6 +115,7 @@ class LogitsProcessor:
 
     def _biases(self, logits: Tensor) -> Tensor:
         self._options.check_tokens(len(logits))
-        biases, named = torch.zeros(len(logits)), self._options.logit_bias
-        biases[list(named)] = torch.tensor(list(named.values()), dtype=biases.dtype)
-        return biases.to(logits.device)
+        biases, named = logits.new_zeros(len(logits)), self._options.logit_bias
+        if named:
+            biases[list(named)] = logits.new_tensor(list(named.values()))
+        return biases

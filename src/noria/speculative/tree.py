@@ -37,6 +37,16 @@ class TokenTree:
         self.chances[node] = max(self.chances[node], min(chance, self.chances[parent]))
         return node
 
+    def subtree(self, node: int, most: int) -> list[int]:
+        """A node and the first of those below it, at most so many in all."""
+        found = [node]
+        for later in range(node + 1, len(self)):
+            if len(found) == most:
+                break
+            if self.parents[later] in found:
+                found.append(later)
+        return found
+
     def graft(self, other: "TokenTree") -> None:
         """Add all paths of another tree with the same root."""
         assert other.tokens[ROOT] == self.tokens[ROOT]

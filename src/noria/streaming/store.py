@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from noria.base.progress import Advance
+from noria.base.units import round_up
 from noria.formats.checkpoint import Extent, TensorInfo
 from noria.kernels.host_memory import allocate_host
 from noria.kernels.interface import Matrix
 from noria.planning.arena import ArenaSplit, split_arena
-from noria.planning.layout import Layout
+from noria.planning.layout import ALIGNMENT, Layout
 from noria.planning.placement import Placement, Tier, spread, total_footprint
 from noria.streaming.direct_storage import DirectStorage
 from noria.streaming.host_tier import HostTier
@@ -127,6 +128,13 @@ class WeightStore:
         with self._restarting_on_failure():
             list(self._row_readers.map(self._reader.read, extents, targets))
         return rows
+
+    def pinned_buffer(self, size: int) -> Tensor:
+        """RAM that a GPU copies to at the link's full rate, unless the driver refuses to pin it."""
+        memory = allocate_host(round_up(size, ALIGNMENT))
+        if self._link:
+            self._link.pin(memory)
+        return memory[:size]
 
     def make_room(self, cache_bytes: int) -> int:
         """Evict or bring back weights, and return what the cache then has: at least this.

@@ -85,7 +85,7 @@ def test_kernels_compile_for_every_target(target, elf_machine):
     kernels = [(products.one_row, TYPES[name]) for name in SAMPLE]
     kernels += [(products.many_rows, TYPES["Q4_K"])]
     kernels += [(scheduler.lead,), (scheduler.assist,), (operands.gated, "silu")]
-    kernels += [(scheduler.lead_to_end,), (expert_batch.across_jobs,)]
+    kernels += [(scheduler.lead_to_end,), (expert_batch.lay_out,), (expert_batch.across_jobs,)]
     layout = PageLayout(1, 32, CacheTypes("f16", "q8_0"))
     kernels += [(rope.rotate_and_store, layout, True), (attention.attend, layout, 1, True)]
     kernels += [(operands.gathered,), (operands.gated, "clamped_swiglu"), (elementwise.combine,)]

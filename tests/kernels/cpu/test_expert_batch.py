@@ -1,7 +1,6 @@
 import ctypes
 import gc
 import threading
-import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,6 @@ from support import blocks, exl2
 from noria.formats.tensor_types import EXL2, TYPES
 from noria.kernels.cpu.backend import CpuBackend
 from noria.kernels.cpu.jit import scheduler
-from noria.kernels.cpu.scratch import expert_batch_bytes
 from noria.kernels.interface import SCALE_WORDS, ExpertKind
 
 ROOM, WIDTH, EXPERTS = 120, 256, 3
@@ -59,19 +57,19 @@ def jobs_for(experts, runs, out):
     ]
 
 
-def run_on_another_thread(batch):
+def run_on_another_thread(batch, kind):
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(batch.function)
-    thread = threading.Thread(target=function, args=(batch.argument,))
+    thread = threading.Thread(target=function, args=(batch.argument(kind),))
     thread.start()
     thread.join()
 
 
 def assert_same_bits(backend, batch, x, kind, experts, runs):
     actual, expected = torch.zeros(2, ROOM, WIDTH)
-    batch.prepare(np.array(jobs_for(experts, runs, actual)), kind)
+    batch.prepare(np.array(jobs_for(experts, runs, actual)))
     assert batch.seconds == 0
     x.copy_(torch.randn(x.shape, generator=torch.manual_seed(len(runs))))
-    run_on_another_thread(batch)
+    run_on_another_thread(batch, kind)
     assert batch.seconds > 0
     gate_up = torch.empty(ROOM * 2 * kind.intermediate_size)
     backend.experts(x, np.arange(ROOM), jobs_for(experts, runs, expected), kind, gate_up)
@@ -103,18 +101,6 @@ def test_jobs_that_would_overrun_memory_are_refused(backend):
     for runs in ([], [(-1, 2)], [(0, 0)], [(0, 1), (ROOM - 1, 2)]):
         jobs = np.array([(0, 0, 0, 0, 0, *run) for run in runs], np.int64).reshape(-1, 7)
         with pytest.raises(ValueError, match=f"{ROOM} rows"):
-            batch.prepare(jobs, kind)
+            batch.prepare(jobs)
     with pytest.raises(ValueError, match="do not suit"):
         backend.expert_batch(torch.zeros(ROOM, 2 * WIDTH), [kind])
-
-
-@pytest.mark.parametrize("name", ["k-quants", "exl2"])
-def test_expert_batch_bytes_is_what_a_batch_allocates(backend, name):
-    kind, x = KINDS[name], torch.zeros(2048, WIDTH)
-    backend.expert_batch(x, [kind])  # The kernels are not counted.
-    tracemalloc.start()
-    backend.expert_batch(x, [kind])
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    stated = expert_batch_bytes(len(x), WIDTH, kind.intermediate_size, name == "exl2")
-    assert peak == pytest.approx(stated, rel=0.01)

@@ -1,4 +1,4 @@
-"""A batch of experts with any counts of rows, which native code runs after Python prepares it."""
+"""A batch of experts with any counts of rows, which native code runs."""
 
 import ctypes
 from collections.abc import Sequence
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _FIELDS = JobArguments._fields
 _ROWS = _FIELDS.index("rows")
-_STEP_SLOTS = STEP_BYTES // SLOT_BYTES
+_JOB_NUMBERS = 7
+"""Those of an `ExpertJob`."""
 
 _READING_ROWS = 6
 """Reading and decoding a matrix takes about as long as multiplying this many more rows by it."""
@@ -32,23 +33,21 @@ _UNITS_PER_ROW = 64
 
 
 class _Program(NamedTuple):
-    """The pool's steps for one kind of expert: one `across_jobs` for each stage."""
+    """The pool's steps for one kind of expert: `lay_out`, and an `across_jobs` for each stage."""
 
     steps: NDArray[np.int64]
-    """`[stages, slots]`"""
-    overheads: NDArray[np.int64]
-    """For each stage, what a job costs beyond its rows, counted in rows."""
     templates: NDArray[np.int64]
     """The marked steps that `steps` point to."""
-    call: bytes
-    """The slots of `scheduler.lead_to_end` for these steps."""
+    call: NDArray[np.int64]
+    """The step of `scheduler.lead_to_end` for `steps`."""
 
 
 class ExpertBatch:
     """Experts that each take a run of the rows `x`, with one barrier for each stage of them all.
 
-    After `prepare`, any thread may call the native `void function(void *argument)`, without the
-    GIL. Nobody else may lead the pool, or prepare the batch again, until that call returns.
+    Once `jobs` and `job_count` are set, by `prepare` or by native code, any thread may call the
+    native `void function(void *argument)` without the GIL. Nobody else may lead the pool, or set
+    the jobs again, until that call returns.
     """
 
     def __init__(
@@ -66,32 +65,38 @@ class ExpertBatch:
         self._scratch = np.empty(gate_up + room * 8 * intermediate_size + CACHE_LINE_BYTES, "u1")
         start = round_up(self._scratch.ctypes.data, CACHE_LINE_BYTES)
         self._sources = np.arange(room, dtype=np.int64)
-        # The fields of `JobArguments` after `rows`. In each buffer, a job has its own rows of x.
+        # The fields of `JobArguments` after `rows`. Each is a buffer, and the bytes of a row in it.
         self._buffers = np.array(
-            [self._sources.ctypes.data, start, start + room * coded, start + gate_up]
+            [
+                (self._sources.ctypes.data, self._sources.itemsize),
+                (start, coded),
+                (start + room * coded, floats),
+                (start + gate_up, 8 * intermediate_size),
+            ]
         )
-        self._row_bytes = np.array([self._sources.itemsize, coded, floats, 8 * intermediate_size])
-        self._jobs = np.zeros((room, len(_FIELDS)), np.int64)
+        self.jobs, self.job_count = np.zeros((room, _JOB_NUMBERS), np.int64), ctypes.c_int64()
+        self._arguments = np.zeros((room, len(_FIELDS)), np.int64)
         self._rows_before = np.zeros(room + 1, np.int64)
         self._elapsed_ns = ctypes.c_int64()
         self._lead = compiler.kernel(scheduler.lead_to_end)
         self._programs = {kind: self._program(kind) for kind in set(kinds)}
-        self._call = ctypes.create_string_buffer(STEP_BYTES)
         self.function: int = self._lead.address
-        self.argument: int = ctypes.addressof(self._call) + 2 * SLOT_BYTES
-        self._call.raw = self._leading(0, 0)
 
     @property
     def seconds(self) -> float:
         """The wall time of the last run. It is zero from `prepare` until that run ends."""
         return self._elapsed_ns.value * 1e-9
 
-    def prepare(self, jobs: NDArray[np.int64], kind: ExpertKind) -> None:
+    def argument(self, kind: ExpertKind) -> int:
+        """What `function` takes for jobs of this kind."""
+        return self._programs[kind].call.ctypes.data + 2 * SLOT_BYTES
+
+    def prepare(self, jobs: NDArray[np.int64]) -> None:
         """Set the next run's jobs, each an `ExpertJob` for the rows `x[first : first + rows]`.
 
         No two jobs may share a row. The rows are not read until the run.
         """
-        program, count, room = self._programs[kind], len(jobs), len(self._sources)
+        count, room = len(jobs), len(self._sources)
         first, rows = jobs[:, -2], jobs[:, -1]
         if (
             not 0 < count <= room
@@ -100,13 +105,7 @@ class ExpertBatch:
             or (first + rows).max() > room
         ):
             raise ValueError(f"A batch needs one or more jobs, each with some of its {room} rows.")
-        table = self._jobs[:count]
-        table[:, :_ROWS], table[:, _ROWS] = jobs[:, :_ROWS], rows
-        table[:, _ROWS + 1 :] = self._buffers + first[:, None] * self._row_bytes
-        rows.cumsum(out=self._rows_before[1 : count + 1])
-        costs = self._rows_before[count] + count * program.overheads
-        program.steps[:, 1] = costs * _UNITS_PER_ROW
-        self._call.raw, self._elapsed_ns.value = program.call, 0
+        self.jobs[:count], self.job_count.value, self._elapsed_ns.value = jobs, count, 0
 
     def _program(self, kind: ExpertKind) -> _Program:
         job = JobArguments(*map(mark, range(len(_FIELDS))))
@@ -121,33 +120,48 @@ class ExpertBatch:
             step(units) for a, b in zip(one_row, many_rows, strict=True) for units, step in a + b
         ]
         templates = np.frombuffer(b"".join(marked), np.int64)
-        overheads = [0 if stage[0][0] == job.rows else _READING_ROWS for stage in one_row]
-        packed, template = bytearray(), templates.ctypes.data
-        for stage, overhead in zip(one_row, overheads, strict=True):
+        steps = np.zeros((1 + len(one_row), STEP_BYTES // SLOT_BYTES), np.int64)
+        tables = {"jobs": self._arguments.ctypes.data, "rows_before": self._rows_before.ctypes.data}
+        packed = self._compiler.kernel(lay_out).step(
+            1, given=self.jobs.ctypes.data, count=ctypes.addressof(self.job_count),
+            buffers=self._buffers.ctypes.data, stages=steps[1:].ctypes.data, length=len(one_row),
+            **tables,
+        )  # fmt: skip
+        template = templates.ctypes.data
+        for stage in one_row:
+            overhead = 0 if stage[0][0] == job.rows else _READING_ROWS
             packed += self._compiler.kernel(across_jobs).step(
-                0,
-                templates=template,
-                count=len(stage),
-                jobs=self._jobs.ctypes.data,
-                rows_before=self._rows_before.ctypes.data,
-                overhead=overhead,
+                0, overhead=overhead, templates=template, count=len(stage), **tables
             )
             template += 2 * len(stage) * STEP_BYTES
-        steps = np.frombuffer(packed, np.int64).reshape(-1, _STEP_SLOTS)
-        call = self._leading(steps.ctypes.data, steps.nbytes)
-        return _Program(steps, np.array(overheads), templates, call)
-
-    def _leading(self, start: int, size_bytes: int) -> bytes:
+        steps.ravel()[:] = np.frombuffer(packed, np.int64)
         lead, state, next_step = self._pool.addresses
-        return self._lead.step(
-            1,
-            lead=lead,
-            state=state,
-            next_step=next_step,
-            start=start,
-            end=start + size_bytes,
-            elapsed_ns=ctypes.addressof(self._elapsed_ns),
-        )
+        call = self._lead.step(
+            1, lead=lead, state=state, next_step=next_step, start=steps.ctypes.data,
+            end=steps.ctypes.data + steps.nbytes, elapsed_ns=ctypes.addressof(self._elapsed_ns),
+        )  # fmt: skip
+        return _Program(steps, templates, np.frombuffer(call, np.int64))
+
+
+def lay_out(f: Function) -> None:
+    """Write the kernel that makes `JobArguments` of the `given` jobs, and sizes the `stages`."""
+    given, count, buffers, stages, length, jobs, rows_before = f.arguments(
+        given=ADDRESS, count=ADDRESS, buffers=ADDRESS, stages=ADDRESS, length=I64, jobs=ADDRESS,
+        rows_before=ADDRESS,
+    )  # fmt: skip
+    total = f.variable(I64, 0)
+    with f.range(0, count.load(I64)) as job:
+        numbers = given + job * (_JOB_NUMBERS * I64.bytes)
+        *places, first, rows = (numbers.item(I64, at) for at in range(_JOB_NUMBERS))
+        own = [buffers.item(I64, at) + first * buffers.item(I64, at + 1) for at in range(0, 8, 2)]
+        for at, number in enumerate([*places, rows, *own]):
+            (jobs + (job * len(_FIELDS) + at) * I64.bytes).store(number)
+        total.value += rows
+        (rows_before + (job + 1) * I64.bytes).store(total.value)
+    with f.range(0, length) as stage:
+        step = stages + stage * STEP_BYTES  # Its units, and then its first argument
+        cost = total.value + count.load(I64) * step.item(I64, 2)
+        (step + SLOT_BYTES).store(cost * _UNITS_PER_ROW)
 
 
 def across_jobs(f: Function) -> None:
@@ -157,8 +171,8 @@ def across_jobs(f: Function) -> None:
     a job does the same part of its steps, and so reads one run of its weights. `templates` has
     `count` marked steps for a job of one row, and then as many for a job of more.
     """
-    templates, count, jobs, rows_before, overhead = f.arguments(
-        templates=ADDRESS, count=I64, jobs=ADDRESS, rows_before=ADDRESS, overhead=I64
+    overhead, templates, count, jobs, rows_before = f.arguments(
+        overhead=I64, templates=ADDRESS, count=I64, jobs=ADDRESS, rows_before=ADDRESS
     )
     step, next_job = f.stack(STEP_BYTES), f.variable(I64, 0)
 

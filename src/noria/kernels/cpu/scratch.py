@@ -11,8 +11,6 @@ CODED_SPAN_BYTES = CODED_SPAN + 4 * 32
 FLOAT_SPAN = 64
 FLOAT_SPAN_BYTES = 4 * FLOAT_SPAN
 
-_JOB_BYTES = 96
-"""An `ExpertBatch` has twelve int64 for each job, and at most one job for each row."""
 _STACK_BYTES = 128 * KIB
 _CODE_BYTES = 4 * MIB
 
@@ -42,9 +40,3 @@ def all_operand_bytes(limits: Limits) -> int:
 def scratch_bytes(limits: Limits, threads: int) -> int:
     """An upper bound on the operand, the threads' stacks, and kernels with their recorded steps."""
     return all_operand_bytes(limits) + threads * _STACK_BYTES + _CODE_BYTES
-
-
-def expert_batch_bytes(room: int, width: int, intermediate_size: int, permutes_inputs: bool) -> int:
-    """The size of an `ExpertBatch` of `room` rows: operands, results of gate and up, and jobs."""
-    operand = sum(operand_row_bytes(max(width, intermediate_size))) * (2 if permutes_inputs else 1)
-    return room * (operand + 8 * intermediate_size + _JOB_BYTES)

@@ -1,18 +1,14 @@
 """Kernels are launched, captured in graphs, or only listed so that they can be compiled."""
 
-import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from noria.base.errors import NoriaError
 from noria.formats.tensor_types import EXL2, TensorType
 from noria.kernels.codebooks import packed_codebook
 from noria.kernels.interface import Matrix
-from noria.kernels.requirements import load_driver
 from noria.kernels.triton.compiled import CompiledVariants
 from noria.kernels.triton.compiling import Launch
 
@@ -27,10 +23,6 @@ class Launcher:
         self._capturing: tuple[torch.cuda.Stream, Any] | None = None
         self._last_graph: torch.cuda.CUDAGraph | None = None
         self._rehearsed: list[Launch] | None = None
-        is_cuda = device.type == "cuda"  # Else Triton's interpreter, which works in turn.
-        self._branch = torch.cuda.Stream(device) if is_cuda else None
-        self._driver = load_driver() if is_cuda else None
-        self._is_forked = False
 
     @property
     def is_rehearsing(self) -> bool:
@@ -44,35 +36,6 @@ class Launcher:
             variants.launch(grid, arguments, options)
         else:
             self._rehearsed.append(Launch(kernel, arguments, options))
-
-    @contextmanager
-    def forked(self) -> Iterator[None]:
-        """Let these launches follow the earlier ones, and run beside later ones until `join`."""
-        if self._branch:
-            self._branch.wait_stream(torch.cuda.current_stream(self.device))
-            self._is_forked = True
-        with torch.cuda.stream(self._branch):
-            yield
-
-    def fork_to_host(self, function: int, argument: int) -> None:
-        """Have a thread of the driver's call a native function, as if it were `forked`."""
-        if not (self._branch and self._driver):
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
-            return
-        self._branch.wait_stream(torch.cuda.current_stream(self.device))
-        self._is_forked = True
-        addresses = map(ctypes.c_void_p, (self._branch.cuda_stream, function, argument))
-        if code := self._driver.cuLaunchHostFunc(*addresses):
-            raise NoriaError(
-                f"the CPU's share of the experts failed with CUDA error {code}. "
-                "--no-cpu-experts runs without it."
-            )
-
-    def join(self) -> None:
-        """Make later launches wait for those that were `forked`."""
-        if self._branch and self._is_forked:
-            torch.cuda.current_stream(self.device).wait_stream(self._branch)
-            self._is_forked = False
 
     def layout(self, kind: TensorType, inputs: int) -> tuple[int, int, int]:
         """The codebook's address, the bytes from row to row, and the groups in a row."""

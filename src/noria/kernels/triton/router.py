@@ -9,6 +9,7 @@ from noria.formats.blocks.moe import MoeSpec
 from noria.kernels.interface import ExpertCall, Mailbox
 from noria.kernels.mailbox import header, slots_start
 from noria.kernels.triton import experts, misses, routing, worklists
+from noria.kernels.triton.branch import Branch
 from noria.kernels.triton.grouped import GroupedProducts
 from noria.kernels.triton.launcher import Launcher
 from noria.kernels.triton.tiles import next_pow2
@@ -23,6 +24,7 @@ class TritonRouter:
 
     def __init__(self, launch: Launcher, products: GroupedProducts, used: int) -> None:
         self._launch, self._products, self._used = launch, products, used
+        self._link, self._host = Branch(launch.device), Branch(launch.device)
 
     def choose(self, logits: Tensor, out: Tensor, scale: float, *, normalised: bool) -> None:
         (rows, routers, count), used = logits.shape, out.shape[-1]
@@ -51,7 +53,7 @@ class TritonRouter:
             _COUNTED_PAIRS,
         )  # fmt: skip
 
-    def upload(self, source: Tensor, target: Tensor) -> None:
+    def copy(self, source: Tensor, target: Tensor) -> None:
         self._products.copy_mapped(source, target, len(target))
 
     def run(
@@ -65,10 +67,12 @@ class TritonRouter:
         self._exchange_rows(call, call.x, firsts, inputs, adds=False)
 
     def fork_to_host(self, function: int, argument: int) -> None:
-        self._launch.fork_to_host(function, argument)
+        self._host.fork_to_host(function, argument)
+
+    def join_host(self) -> None:
+        self._host.join()
 
     def add_rows(self, call: ExpertCall, firsts: Tensor, results: Tensor, into: Tensor) -> None:
-        self.join()
         self._exchange_rows(call, into, firsts, results, adds=True)
 
     def takes_one_batch(self, call: ExpertCall) -> bool:
@@ -84,18 +88,22 @@ class TritonRouter:
             call.kind.width * mailbox.takes_rows, call.choices, call.x.stride(0), reply, start,
             self._used, _ROW_BLOCK, _MESSAGE_BLOCK,
         )  # fmt: skip
-        self.join()
-        self._launch(misses.fetch, (_FETCHERS,), reply, False, _FETCHED_WORDS)
-        if routers > 1:
-            with self._launch.forked():
-                self._launch(misses.fetch, (_FETCHERS,), reply, True, _FETCHED_WORDS)
+        self.fetch(reply, looks_ahead=routers > 1)
         _, tiles = self._batches(call)[0]
         self._multiply(call, reply[start:], mailbox.results.data_ptr(), 0, tiles)
         self._launch(misses.wait_for_cpu, (1,), mailbox.words, reply, num_warps=1)
         self._combine(call, tiles, into)
 
+    def fetch(self, reply: Tensor, *, looks_ahead: bool) -> None:
+        self._link.join()
+        self._launch(misses.fetch, (_FETCHERS,), reply, False, _FETCHED_WORDS)
+        if looks_ahead:
+            with self._link.forked():
+                self._launch(misses.fetch, (_FETCHERS,), reply, True, _FETCHED_WORDS)
+
     def join(self) -> None:
-        self._launch.join()
+        self._link.join()
+        self._host.join()
 
     def _exchange_rows(
         self, call: ExpertCall, x: Tensor, firsts: Tensor, on_host: Tensor, *, adds: bool

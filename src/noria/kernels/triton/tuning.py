@@ -32,7 +32,7 @@ TRIED_ROWS = (16, 32, 64, 128, 320, 1024)
 MOST_EXACT_ROWS = 15
 INT8_HANDICAP = 1.15
 """int8 activations are less exact, so they must be clearly faster."""
-CUBLAS_LAUNCH_SECONDS = 130e-6
+CUBLAS_LAUNCH_SECONDS = 70e-6
 """Python's time to launch the timed product by way of cuBLAS, where no CUDA graph replays it."""
 WAYS = {"fp16": (False, False), "cublas": (True, False), "int8": (False, True)}
 

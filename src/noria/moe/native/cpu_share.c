@@ -4,6 +4,15 @@
 
 #define JOB_NUMBERS 6
 
+/* Write the first numbers of a job: the addresses of the expert's matrices, and of its biases. */
+void locate_in_ram(const Worker *worker, int64_t key, int64_t *job) {
+    const Shared *shared = worker->shared;
+    int64_t slot = address_in(layer_of(worker, key)->ram, key);
+    for (int matrix = 0; matrix < MATRICES; matrix++)
+        job[matrix] = slot + shared->offsets[key * MATRICES + matrix];
+    job[MATRICES] = shared->biases + key * shared->bias_bytes;
+}
+
 /* Run a batch of jobs, whose numbers take the place of the marks that ExpertSteps left. */
 static void run(Worker *worker, const Layer *layer, const int64_t *numbers, int64_t jobs) {
     Shared *shared = worker->shared;
@@ -26,10 +35,7 @@ void multiply_on_cpu(Worker *worker, const int64_t *keys, int64_t count, int64_t
         for (int64_t pair = 0; pair < rows * shared->used; pair++) {
             if (worker->choices[pair] != *key) continue;
             int64_t *job = numbers + JOB_NUMBERS * jobs++;
-            int64_t slot = address_in(layer->ram, *key);
-            for (int matrix = 0; matrix < MATRICES; matrix++)
-                job[matrix] = slot + shared->offsets[*key * MATRICES + matrix];
-            job[3] = shared->biases + *key * shared->bias_bytes;
+            locate_in_ram(worker, *key, job);
             job[4] = shared->results + pair * shared->result_bytes;
             job[5] = (int64_t)&worker->row_numbers[pair / shared->used];
             if (jobs == shared->most_jobs) run(worker, layer, numbers, jobs), jobs = 0;

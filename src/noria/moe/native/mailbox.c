@@ -10,12 +10,12 @@ static bool is_tagged(int64_t word, int64_t request) { return word >> 32 == (int
 static uint32_t receive(const Worker *worker, int64_t at) {
     int64_t word;
     do word = LOAD(worker->shared->request[at]);
-    while (!is_tagged(word, worker->request));
+    while (!is_tagged(word, posted(worker)));
     return word;
 }
 
 bool has_request(const Worker *worker) {
-    return is_tagged(LOAD(worker->shared->request[0]), worker->served + 1);
+    return is_tagged(LOAD(worker->shared->request[0]), posted(worker));
 }
 
 Header receive_header(const Worker *worker) {

@@ -69,6 +69,17 @@ static bool comes_before(const Worker *worker, int64_t key, int64_t other) {
     return more_rows ? more_rows > 0 : worker->shared->usage[key] > worker->shared->usage[other];
 }
 
+/* Count that the present request chose an expert. One that was just moved ahead is no hit. */
+void note_use(Worker *worker, int64_t key, double amount) {
+    Shared *shared = worker->shared;
+    Expert *expert = &worker->experts[key];
+    expert->chosen_at = worker->request;
+    shared->usage[key] += amount * shared->use_weight;
+    shared->totals[key] += amount;
+    shared->report.uses++;
+    shared->report.hits += is_in_vram(worker, key) && expert->moved_at != worker->request - 1;
+}
+
 /* Count the choices, sort the misses, and start to read those that RAM lacks. */
 static void find_misses(Worker *worker, Request *request) {
     Shared *shared = worker->shared;
@@ -76,14 +87,11 @@ static void find_misses(Worker *worker, Request *request) {
     for (int64_t at = 0; at < request->chosen; at++) {
         int64_t key = worker->chosen[at];
         Expert *expert = &worker->experts[key];
-        shared->usage[key] += expert->rows * share * shared->use_weight;
-        shared->totals[key] += expert->rows * share;
-        shared->report.uses++;
+        note_use(worker, key, expert->rows * share);
         if (expert->guessed_in && expert->guessed_at == worker->request - 1)
             expert->guessed_in->right++;
-        if (is_in_vram(worker, key)) {
-            shared->report.hits += expert->moved_at != worker->request - 1;
-        } else if (is_in_ram(worker, key)) {
+        if (is_in_vram(worker, key)) continue;
+        if (is_in_ram(worker, key)) {
             int64_t place = request->missed++;
             for (; place && comes_before(worker, key, worker->missed[place - 1]); place--)
                 worker->missed[place] = worker->missed[place - 1];
@@ -138,18 +146,11 @@ static void divide(Worker *worker, Request *request) {
     }
 }
 
-/* Order a move from RAM, if the expert can have a slot whose priority is below a bound. */
 static void move(Worker *worker, Request *request, int64_t key, double below) {
-    Shared *shared = worker->shared;
-    const Layer *layer = layer_of(worker, key);
-    if (!admit_to_vram(worker, key, below)) return;
-    int64_t *line = worker->reply + MOVES + MOVE_WORDS * request->moved++;
-    line[0] = address_in(layer->ram, key);
-    line[1] = address_in(layer->vram, key);
-    line[2] = layer->slot_bytes;
-    worker->experts[key].moved_at = worker->request;
-    worker->link_free += layer->expert_bytes / shared->link_rate;
-    shared->report.link_bytes += layer->expert_bytes;
+    int64_t *line = worker->reply + MOVES + MOVE_WORDS * request->moved;
+    if (!order_move(worker, line, key, below)) return;
+    request->moved++;
+    worker->link_free += layer_of(worker, key)->expert_bytes / worker->shared->link_rate;
 }
 
 /* Whether a move gains more by its head start than it would hold up if it were not needed. */
@@ -172,9 +173,9 @@ static void move_ahead(Worker *worker, Request *request) {
     }
 }
 
-static void note_cpu_time(Shared *shared, double expected, double measured) {
-    /* Other programs come and go, so one odd time moves the estimate only a little. */
-    shared->cpu_rate *= pow(fmin(fmax(expected / measured, 0.5), 2), 0.03);
+/* Other programs come and go, so one odd time moves an estimate only a little. */
+double nudged(double estimate, double ratio, double weight) {
+    return estimate * pow(fmin(fmax(ratio, 0.5), 2), weight);
 }
 
 /* The CPU takes its misses in RAM first, and then those from the disk as they arrive. */
@@ -185,20 +186,21 @@ static void do_cpu_share(Worker *worker, Request *request) {
     if (count) {
         double start = seconds_now();
         multiply_on_cpu(worker, worker->missed + request->for_link, count, request->header.rows);
-        note_cpu_time(shared, request->cpu_seconds, seconds_now() - start);
+        double ratio = request->cpu_seconds / (seconds_now() - start);
+        shared->cpu_rate = nudged(shared->cpu_rate, ratio, 0.03);
     }
     for (int64_t at = 0; at < request->unread; at++) {
         wait_until_read(worker, worker->unread[at]);
         if (!has_failed(worker))
             multiply_on_cpu(worker, &worker->unread[at], 1, request->header.rows);
     }
-    STORE(shared->mailbox[COMPUTED], worker->request);
+    STORE(shared->mailbox[COMPUTED], posted(worker));
     shared->report.cpu_experts += count + request->unread;
 }
 
 static void answer(Worker *worker, const Request *request) {
     int64_t words = request->slots_start + request->header.rows * worker->shared->used;
-    send_reply(worker, words, worker->request % TAGS + 1);
+    send_reply(worker, words, posted(worker) % TAGS + 1);
 }
 
 void serve_request(Worker *worker) {
@@ -240,7 +242,7 @@ void serve_request(Worker *worker) {
     reply[MOVES_AHEAD] = request.moved - reply[MOVES_NOW];
     worker->ahead_seconds = worker->link_free - arrival;
     bool has_cpu_share = request.for_link < request.missed || request.unread;
-    reply[AWAITED] = has_cpu_share ? worker->request : 0;
+    reply[AWAITED] = has_cpu_share ? posted(worker) : 0;
     answer(worker, &request);
 
     if (has_cpu_share) {

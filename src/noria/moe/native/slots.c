@@ -12,7 +12,9 @@ typedef double Priority(const Worker *worker, int64_t key);
 static double priority_in_vram(const Worker *worker, int64_t key) {
     const Expert *expert = &worker->experts[key];
     if (expert->chosen_at == worker->request) return INFINITY;
-    return expert->guessed_at == worker->request ? GUESSED : worker->shared->usage[key];
+    if (expert->guessed_at == worker->request) return GUESSED;
+    double usage = worker->shared->usage[key];
+    return key >= worker->first_coming_key ? (usage + 1) * COMING : usage;
 }
 
 static double priority_in_ram(const Worker *worker, int64_t key) {
@@ -51,10 +53,18 @@ static inline double admit(Worker *worker, Pool *pool, Priority *rank, int64_t k
     return least;
 }
 
-bool admit_to_vram(Worker *worker, int64_t key, double below) {
-    double least = admit(worker, layer_of(worker, key)->vram, priority_in_vram, key, below);
-    if (least < below && least < GUESSED) worker->evicted_usage = fmax(least, 0);
-    return least < below;
+/* Write the line for a move from RAM, if the expert can have a slot of a priority below a bound. */
+bool order_move(Worker *worker, int64_t *line, int64_t key, double below) {
+    const Layer *layer = layer_of(worker, key);
+    double least = admit(worker, layer->vram, priority_in_vram, key, below);
+    if (least >= below) return false;
+    if (least < COMING) worker->evicted_usage = fmax(least, 0);
+    line[0] = address_in(layer->ram, key);
+    line[1] = address_in(layer->vram, key);
+    line[2] = layer->slot_bytes;
+    worker->experts[key].moved_at = worker->request;
+    worker->shared->report.link_bytes += layer->expert_bytes;
+    return true;
 }
 
 bool admit_to_ram(Worker *worker, int64_t key, double below) {

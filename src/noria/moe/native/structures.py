@@ -25,6 +25,16 @@ class Report(Structure):
     )  # fmt: skip
 
 
+class Prefill(Structure):
+    """What a prompt needs beyond a small pass."""
+
+    _fields_ = _fields(
+        counts=c_void_p, orders=c_void_p, is_long=c_int64, multiply=c_void_p, arguments=c_void_p,
+        jobs=c_void_p, job_count=c_void_p, room=c_int64, results=c_int64,
+        first_row=c_double, further_row=c_double, factor=c_double, between_shares=c_double,
+    )  # fmt: skip
+
+
 class Shared(Structure):
     """All that Python and the worker share. Its other tables are arrays of int64."""
 
@@ -38,5 +48,5 @@ class Shared(Structure):
         lead=c_void_p, cpu_pool=c_void_p, next_step=c_void_p, most_jobs=c_int64,
         most_step_words=c_int64, results=c_int64, result_bytes=c_int64, biases=c_int64,
         bias_bytes=c_int64,
-        link_rate=c_double, cpu_rate=c_double, report=Report,
+        link_rate=c_double, cpu_rate=c_double, prefill=Prefill, report=Report,
     )  # fmt: skip

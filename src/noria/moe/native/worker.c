@@ -65,9 +65,9 @@ EXPORT void serve_until_closed(Worker *worker) {
         pthread_mutex_unlock(&worker->lock);
         for (int64_t polls = 1; worker->served < LOAD(worker->last_of_pass); polls++) {
             if (has_request(worker)) {
-                worker->request = worker->served + 1;
+                worker->request++;
                 serve_request(worker);
-                STORE(worker->served, worker->request);
+                STORE(worker->served, posted(worker));
             } else if (polls % POLLS_BETWEEN_YIELDS == 0) {
                 sched_yield();
             }
@@ -86,9 +86,12 @@ static void serve_up_to(Worker *worker, int64_t last) {
     pthread_cond_signal(&worker->has_requests);
 }
 
+/* A prompt posts no requests. */
 EXPORT void begin_pass(Worker *worker, int64_t requests) {
     worker->shared->report = (Report){0};
-    worker->first_of_pass = worker->served + 1;
+    worker->first_of_pass = worker->request + 1;
+    worker->first_coming_key = INT64_MAX;
+    worker->moved_ahead = 0, worker->layer_ended_at = 0;
     serve_up_to(worker, worker->served + requests);
 }
 

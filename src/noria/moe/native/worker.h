@@ -9,6 +9,8 @@
 #define MATRICES 3 /* Gate, up and down. */
 /* The priority of a guessed expert, which is evicted only if nothing else can be. */
 #define GUESSED 1e200
+/* That of an expert which a long pass has yet to reach, as a multiple of its usage. */
+#define COMING 1e100
 
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
 #define STORE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_RELEASE)
@@ -50,6 +52,18 @@ typedef struct {
     int64_t error, error_file, error_offset;
 } Report;
 
+/* What a prompt needs beyond a small pass. */
+typedef struct {
+    int32_t *counts; /* For each of two routers, the rows that chose each expert. */
+    int64_t *orders;
+    int64_t is_long;
+    void (*multiply)(int64_t argument); /* That of Python's ExpertBatch, or NULL. */
+    int64_t *arguments;                 /* For each layer. */
+    int64_t *jobs, *job_count, room, results;
+    /* Those of Python's PrefillTimes. */
+    double first_row, further_row, factor, between_shares;
+} Prefill;
+
 /* All that Python and the worker share. Python touches it only between passes. */
 typedef struct {
     int64_t layer_count, count, used, most_rows;
@@ -72,6 +86,7 @@ typedef struct {
     int64_t most_jobs, most_step_words, results, result_bytes, biases, bias_bytes;
 
     double link_rate, cpu_rate; /* In bytes a second. */
+    Prefill prefill;
     Report report;
 } Shared;
 
@@ -104,8 +119,9 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t has_requests, has_served;
     bool is_serving, is_closing;
-    int64_t request; /* The number of the one that is being served. */
-    int64_t served, first_of_pass, last_of_pass;
+    /* Requests count the layers of all passes. The mailbox numbers only those that it carries. */
+    int64_t request, first_of_pass;
+    int64_t served, last_of_pass;
     ReadQueue queue;
 
     double evicted_usage; /* Of the last expert to leave VRAM. */
@@ -115,6 +131,10 @@ typedef struct {
     double ahead_seconds; /* The link's time for the last moves ahead. */
     Guesses in_ram, on_disk;
 
+    /* In a prompt: where the experts start that are evicted last, and the last moves ahead. */
+    int64_t first_coming_key, moved_ahead;
+    double share_seconds, layer_ended_at;
+
     /* Scratch for one request. */
     int64_t *choices, *chosen, *guessed, *missed, *unread, *row_numbers, *steps;
     int64_t *reply, sent_words;
@@ -123,6 +143,9 @@ typedef struct {
 typedef struct {
     int64_t layer, rows, routers;
 } Header;
+
+/* The number that the mailbox gives the request that is being served. */
+static inline int64_t posted(const Worker *worker) { return worker->served + 1; }
 
 static inline Layer *layer_of(const Worker *worker, int64_t key) {
     return &worker->shared->layers[key / worker->shared->count];
@@ -144,7 +167,7 @@ void send_reply(Worker *worker, int64_t words, int64_t tag);
 void close_mailbox(Worker *worker);
 
 /* slots.c */
-bool admit_to_vram(Worker *worker, int64_t key, double below);
+bool order_move(Worker *worker, int64_t *line, int64_t key, double below);
 bool admit_to_ram(Worker *worker, int64_t key, double below);
 void forget(Pool *pool, int64_t key);
 
@@ -154,7 +177,10 @@ void wait_until_read(Worker *worker, int64_t key);
 void wait_for_all_reads(Worker *worker);
 
 /* cpu_share.c */
+void locate_in_ram(const Worker *worker, int64_t key, int64_t *job);
 void multiply_on_cpu(Worker *worker, const int64_t *keys, int64_t count, int64_t rows);
 
 /* requests.c */
+void note_use(Worker *worker, int64_t key, double amount);
+double nudged(double estimate, double ratio, double weight);
 void serve_request(Worker *worker);

@@ -1,6 +1,6 @@
 """Converts between a token's text in the vocabulary and the bytes that it stands for."""
 
-from types import MappingProxyType
+import codecs
 
 from noria.formats.reading import damaged
 from noria.text.markers import MARKERS
@@ -9,7 +9,8 @@ from noria.text.tokenizers.vocabulary import SPACE, TokenType, Vocabulary
 # GPT-2 spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _HIDDEN = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 BYTE_CHARACTERS = "".join(chr(0x100 + _HIDDEN.index(b) if b in _HIDDEN else b) for b in range(256))
-_BYTE_OF = MappingProxyType({letter: byte for byte, letter in enumerate(BYTE_CHARACTERS)})
+_BYTE_OF = codecs.charmap_build(BYTE_CHARACTERS)
+_SILENT = frozenset((TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED))
 
 
 def byte_token(byte: int, byte_level: bool) -> str:
@@ -20,11 +21,12 @@ def byte_token(byte: int, byte_level: bool) -> str:
 def token_bytes(vocabulary: Vocabulary, token: int) -> bytes:
     """The bytes that a token adds to a reply. Control tokens and padding add none."""
     text, kind = vocabulary.tokens[token], vocabulary.types[token]
-    if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED):
+    if kind in _SILENT:
         return text.encode() if text in MARKERS else b""
     if vocabulary.byte_level:
-        if kind is not TokenType.ADDED and all(letter in _BYTE_OF for letter in text):
-            return bytes(_BYTE_OF[letter] for letter in text)
+        spelt, _ = codecs.charmap_encode(text, "ignore", _BYTE_OF)
+        if kind is not TokenType.ADDED and len(spelt) == len(text):
+            return spelt
         return text.encode(errors="replace")
     if kind is not TokenType.BYTE:
         return text.replace(SPACE, " ").encode(errors="replace")
