@@ -1,6 +1,6 @@
 """Models with experts through `noria serve` and llama-server, as on a smaller PC.
 
-    python benchmarks/experts.py FOLDER [CASE ...] --llama-server PATH [--cpu-shares 0 0.5 0.95]
+    python benchmarks/experts.py FOLDER [CASE ...] --llama-server PATH [--cpu-shares 0.5 0.7]
 
 It writes the Q4_K_M models that FOLDER lacks, and needs root for a limit on RAM. One client times
 both servers. Prompts are random tokens, and answers are sampled at a temperature that keeps them
@@ -28,7 +28,7 @@ from noria.base.units import MIB
 from noria.kernels.devices import default_threads
 from noria.kernels.pages import CacheTypes
 from noria.loading.model_files import ModelFiles
-from noria.planning.capacity import cache_bytes
+from noria.planning.capacity import cache_bytes, state_bytes
 from noria.planning.layout import Layout
 
 
@@ -49,7 +49,7 @@ CASES = {
     "flash-next": Case("flash-next", 12, 64),
 }
 PROMPT, CONTEXT, SECONDS, TOKENS = 2048, 4096, 2.0, 32
-LLAMA_OVERHEADS_MIB = (1000, 1300, 1700)
+LLAMA_OVERHEADS_MIB = (900, 1300, 1700)
 """What to leave beside llama.cpp's cache for CUDA and its buffers, until it runs."""
 
 
@@ -96,7 +96,8 @@ def measure(command: Sequence[object], case: Case, path: Path, *, prompts: bool)
         smaller_pc.evict(path)
     with race.serving(command, case.vram, case.ram) as (url, _):
         decode, before = 1 / decode_seconds(url), expert_counts(url)
-        complete(url, 1, TOKENS)
+        if before:
+            complete(url, 1, TOKENS)
         counts = [new - old for new, old in zip(expert_counts(url), before, strict=True)]
         times = [complete(url, PROMPT, 1) for _ in range(3 if prompts else 0)]
     print("seconds for each prompt:", *(f"{each:.3f}" for each in times), file=sys.stderr)
@@ -112,7 +113,10 @@ def llama_settings(path: Path, case: Case, shares: Sequence[float]) -> list[list
     checkpoint = ModelFiles(path).checkpoint
     layout = Layout.of(checkpoint)
     dense = sum(info.size for info in (*layout.layer_matrices, layout.ends[0]))
-    room = case.vram * 1024 - (dense + cache_bytes(checkpoint.config, CacheTypes(), CONTEXT)) // MIB
+    kept = cache_bytes(checkpoint.config, CacheTypes(), CONTEXT) + state_bytes(checkpoint.config)
+    # Its prompts copy one matrix of all of a layer's experts at a time.
+    copied = max(len(layer) * info.size for layer in layout.experts for info in layer[0])
+    room = case.vram * 1024 - (dense + kept + copied) // MIB
     cached = [*loading, "-ngl", 99, "-cmoe", "-fit", "off", "-ub", 128, "--moe-cache-cpu-share"]
     return [fitted] + [
         [[*cached, share, "--moe-cache-mib", room - spare] for spare in LLAMA_OVERHEADS_MIB]
@@ -160,7 +164,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--llama-server")
-    parser.add_argument("--cpu-shares", nargs="*", type=float, default=[0, 0.5, 0.95])
+    parser.add_argument("--cpu-shares", nargs="*", type=float, default=[0, 0.5, 0.7, 0.95])
     parser.add_argument("--slow-python", action="store_true", help="time noria that way too")
     parser.add_argument("--plan", action="store_true", help="show what `noria plan` predicts")
     args = parser.parse_args()

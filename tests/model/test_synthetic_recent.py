@@ -33,11 +33,12 @@ def test_a_quantised_model_matches_llama_cpp(tmp_path, name, changes):
     assert found.median() < 0.05  # Both round activations to 8 bits, in groups of unlike sizes.
 
 
-def test_a_quantised_flash_next_gives_the_same_bits_resident_and_streamed(tmp_path):
+@pytest.mark.parametrize(("recipe", "table"), [("Q4_K_M", "35.6 kB"), ("Q2_0", "29.1 kB")])
+def test_a_quantised_flash_next_gives_the_same_bits_resident_and_streamed(tmp_path, recipe, table):
     shape = SHAPES["flash-next"]._replace(**SMALL, **FEW_EXPERTS)
-    path = synthetic_recent.write(tmp_path / "m.gguf", shape, ngram_rows=101)
+    path = synthetic_recent.write(tmp_path / "m.gguf", shape, recipe, ngram_rows=101)
     resident = ours(path, device="cpu")
     assert resident.isfinite().all()
     assert torch.equal(ours(path, device="cpu", n_gpu_layers=0), resident)
     plan = running.plan_for(path, ctx_size=256)
-    assert "its n-gram table of 35.6 kB also stays on disk" in picture(plan, Budget(None, 1 << 30))
+    assert f"its n-gram table of {table} also stays on disk" in picture(plan, Budget(None, 1 << 30))

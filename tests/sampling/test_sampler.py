@@ -7,7 +7,7 @@ import transformers
 
 from noria import NoriaError
 from noria.base.options import Sampling
-from noria.sampling.noise import gumbel, gumbel_on_device, position_keys
+from noria.sampling.noise import gumbel, gumbel_in_torch, position_keys
 from noria.sampling.sampler import Sampler
 
 LOGITS = 1.5 * torch.randn(50, generator=torch.Generator().manual_seed(0))
@@ -64,5 +64,5 @@ def test_noise_is_standard_gumbel_and_unrelated_along_every_axis(device):
     assert noise.var() == pytest.approx(np.pi**2 / 6, abs=0.06)
     for axis in range(3):
         assert abs(np.corrcoef(noise.ravel(), np.roll(noise, 1, axis).ravel())[0, 1]) < 0.015
-    there = gumbel_on_device(torch.from_numpy(keys).to(device), torch.arange(40, device=device))
+    there = gumbel_in_torch(torch.from_numpy(keys).to(device), torch.arange(40, device=device))
     np.testing.assert_allclose(there.cpu(), noise, atol=1e-5)

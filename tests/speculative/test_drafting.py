@@ -17,7 +17,6 @@ from noria.speculative.ngrams import NgramDrafter
 from noria.speculative.successors import SUCCESSORS, SuccessorDrafter, SuccessorTable
 from noria.speculative.timings import Timings
 from noria.speculative.tree import TokenTree
-from noria.speculative.tree_builder import CANDIDATES, top_candidates
 
 additions = st.lists(
     st.tuples(st.floats(0, 0.999), st.integers(0, 2), st.floats(0, 1)), max_size=30
@@ -170,12 +169,3 @@ def test_a_row_of_a_tree_is_learnt_under_its_own_ancestors():
     requests = [DraftRequest(Sampler(Sampling(), text), 1, 1) for text in texts]
     for text, tree in zip(texts, drafter.propose(requests, TreeShape(5, 1)), strict=True):
         assert (tree.tokens[1:], tree.chances[1] > 0.9) == ([sum(text)], True)
-
-
-@pytest.mark.parametrize("vocabulary", [500, 32_000, 32_100])
-def test_the_candidates_are_the_top_k_however_they_crowd_together(vocabulary):
-    logits = torch.randn(3, vocabulary + 7)[:, :vocabulary]
-    logits[1, -40:] += 9
-    logits[2, 100:200] += 9
-    for found, expected in zip(top_candidates(logits), logits.topk(CANDIDATES), strict=True):
-        assert torch.equal(found, expected)

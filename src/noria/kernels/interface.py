@@ -15,6 +15,7 @@ from noria.formats.families import Activation
 from noria.formats.tensor_types import TensorType
 from noria.kernels.pages import PAGE_TOKENS as PAGE_TOKENS
 from noria.kernels.pages import PageLayout
+from noria.kernels.trees import TreeKernels
 
 if TYPE_CHECKING:
     import numpy as np
@@ -380,6 +381,10 @@ class Backend(Protocol[Operand]):
     @property
     def device_router(self) -> DeviceRouter | None:
         """The device's own MoE routing, or None where the host sees results at no cost."""
+
+    @property
+    def tree_kernels(self) -> TreeKernels | None:
+        """Kernels for a draft's trees, or None where torch's operations are as quick."""
 
     @property
     def qwen4(self) -> Qwen4Kernels:

@@ -58,6 +58,9 @@ DRAFT_CONTEXT = 8192
 """A draft's cache does not give its memory back, so a draft sees only the end of a longer text."""
 DRAFT_SEQUENCES = 32
 """The most requests that a draft model serves at once."""
+RECURRENT_TREE_GROUPS = 4
+"""A tree takes longer in a recurrent block than its weights take to arrive, so the ring must hold
+more. That costs nothing beside a draft, since the ring fills while the draft runs."""
 PREFIX_CACHES = 4
 """Past conversations get spare RAM up to this many times the size of the full cache."""
 LEAST_SNAPSHOTS, MOST_SNAPSHOTS_ON_DEVICE = 2, 8
@@ -394,9 +397,11 @@ def make_plan(
         most = max(most, tokens)
         resting = most if has_derived and streams_dense else min(INITIAL_CACHE_TOKENS, most)
         sizes = CacheSizes(bytes_for(resting), bytes_for(most), bytes_for(min(USUAL_TOKENS, most)))
-        placement = place(
-            layout, room, host_room, sizes, workload.resident_layers, workload.ring_groups
+        is_uneven = draft_plan and config.state_shape
+        groups = (
+            max(workload.ring_groups, RECURRENT_TREE_GROUPS) if is_uneven else workload.ring_groups
         )
+        placement = place(layout, room, host_room, sizes, workload.resident_layers, groups)
         if not placement.ring_bytes and not layout.experts:
             # Waiting for room is quicker than streaming a model that was resident.
             most = max(min(most, _tokens(placement.cache_bytes, bytes_for)), tokens)

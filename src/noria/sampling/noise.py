@@ -35,5 +35,5 @@ def gumbel(keys: NDArray[np.int64], tokens: NDArray[np.int64]) -> NDArray[np.flo
     return np.asarray(-np.log(-np.log((_bits(keys, tokens) + 0.5) * 2.0**-52)))
 
 
-def gumbel_on_device(keys: Tensor, tokens: Tensor) -> Tensor:
+def gumbel_in_torch(keys: Tensor, tokens: Tensor) -> Tensor:
     return -torch.log(-torch.log((_bits(keys, tokens).double() + 0.5) * 2.0**-52)).float()

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from noria.kernels.trees import CANDIDATES
 from noria.kvcache.page_tables import CachedSequence, common_prefix
 from noria.sampling.sampler import Sampler
 from noria.speculative.acceptance import AcceptanceStats
 from noria.speculative.tree import ROOT
-from noria.speculative.tree_builder import CANDIDATES, Candidates
+from noria.speculative.tree_builder import Candidates
 
 
 @dataclass(eq=False)

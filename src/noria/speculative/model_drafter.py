@@ -52,7 +52,9 @@ class ModelDrafter(Drafter):
         self._reading_size = self._size
         """Its time for a long text, as a share of the target's."""
         vocabulary = min(model.config.vocabulary_size, target.checkpoint.config.vocabulary_size)
-        self._builder = TreeBuilder(self._capacity, vocabulary, model.device)
+        self._builder = TreeBuilder(
+            self._capacity, vocabulary, model.device, model.lead.backend.tree_kernels
+        )
         self._constraints = DraftConstraints(self._capacity, vocabulary, model.device)
         self._hot_acceptance = AcceptanceStats()
         self._graphs = GraphCache(partial(model.lead.backend.capture, torch_ops=True))

@@ -9,6 +9,7 @@ from torch import Tensor
 from noria.base.errors import warn
 from noria.base.progress import Progress
 from noria.formats.heads.head import DraftHead
+from noria.kernels.trees import CANDIDATES
 from noria.kvcache.page_tables import CachedSequence
 from noria.model.loading import load_transformer
 from noria.model.passes import Segment
@@ -23,7 +24,6 @@ from noria.speculative.model_drafter import ModelDrafter
 from noria.speculative.ngrams import NgramDrafter
 from noria.speculative.speculator import Speculator
 from noria.speculative.successors import SuccessorDrafter
-from noria.speculative.tree_builder import CANDIDATES
 
 CAPTURED_AHEAD = 16
 """In a short answer, capturing passes up to this size would take back what small trees bring."""

@@ -15,37 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from noria.kernels.interface import PAGE_TOKENS, STATE_FIELDS, Rows
+from noria.kernels.trees import CANDIDATES, IMPOSSIBLE, RUN_TOKENS, TreeKernels, TreeTensors
 from noria.kvcache.page_tables import CachedSequence
 from noria.model.passes import state_fields
 from noria.planning.capacity import DRAFT_LEVELS, Capacity
 from noria.sampling.logits import PENALTY_WINDOW
-from noria.sampling.noise import gumbel_on_device, position_keys
+from noria.sampling.noise import gumbel_in_torch, position_keys
 from noria.sampling.sampler import Sampler, penalised
 from noria.speculative.tree import ROOT, TokenTree
-
-CANDIDATES = 32
-"""The next tokens that each row offers."""
-_IMPOSSIBLE = -1e4
-_RUN = 128
-
-
-def top_candidates(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """`logits.topk(CANDIDATES)`, in one read of a large vocabulary where torch takes five.
-
-    The best tokens lie in the runs of tokens with the best maxima, or in the rest after all runs.
-    """
-    whole = logits.shape[1] // _RUN * _RUN
-    if whole < 4 * CANDIDATES * _RUN:
-        return logits.topk(CANDIDATES)
-    runs = logits[:, :whole].view(len(logits), -1, _RUN)
-    best = runs.amax(2).topk(CANDIDATES, sorted=False).indices
-    tokens = torch.add(torch.arange(_RUN, device=logits.device), best[..., None], alpha=_RUN)
-    tokens = tokens.flatten(1)
-    if whole < logits.shape[1]:
-        rest = torch.arange(whole, logits.shape[1], device=logits.device)
-        tokens = torch.cat([tokens, rest.expand(len(logits), -1)], 1)
-    values, places = logits.gather(1, tokens).topk(CANDIDATES)
-    return values, tokens.gather(1, places)
 
 
 class Root(NamedTuple):
@@ -74,7 +51,7 @@ class Candidates(NamedTuple):
         for candidate, token, log_chance in zip(*chosen, strict=True):
             # A certain child ties with its parent, and the cut may fall between the two.
             parent = node_of.get(sources[candidate // CANDIDATES])
-            if parent is not None and log_chance > _IMPOSSIBLE:
+            if parent is not None and log_chance > IMPOSSIBLE:
                 node_of[candidate] = tree.add(parent, token, math.exp(log_chance))
         return tree
 
@@ -85,7 +62,9 @@ class TreeBuilder:
     `offer` and `take` can be captured in CUDA graphs, one for each count of trees and width.
     """
 
-    def __init__(self, capacity: Capacity, vocabulary: int, device: torch.device) -> None:
+    def __init__(
+        self, capacity: Capacity, vocabulary: int, device: torch.device, kernels: TreeKernels | None
+    ) -> None:
         def numbers(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
@@ -100,7 +79,7 @@ class TreeBuilder:
         self._lineage = numbers(rows, span, dtype=torch.uint8)
         self._recent = numbers(rows, PENALTY_WINDOW)
         # One for each tree.
-        self._keys = numbers(trees, DRAFT_LEVELS + 1)
+        self._noise_keys = numbers(trees, DRAFT_LEVELS + 1)
         self._settings = numbers(trees, 1, 4 + CANDIDATES, dtype=torch.float32)
         self._segments = numbers(trees, 4, dtype=torch.int32)
         self._states = numbers(trees, STATE_FIELDS, dtype=torch.int32)
@@ -109,8 +88,11 @@ class TreeBuilder:
         # One for each row of the latest level.
         self._level_rows = numbers(level)
         self._level_log_chances = numbers(level, 1, dtype=torch.float32)
+        self._run_maxima = numbers(level, math.ceil(vocabulary / RUN_TOKENS), dtype=torch.float32)
         self._ids, self._positions, self._owners = numbers(3, level, dtype=torch.int32)
         self._ancestry = numbers(level, span, dtype=torch.uint8)
+        self._kernels = kernels
+        self._state = TreeTensors(*(getattr(self, f"_{name}") for name in TreeTensors._fields))
 
     def room(self, trees: int) -> int:
         """The rows below its root that each of so many trees may have, in whole pages."""
@@ -131,7 +113,7 @@ class TreeBuilder:
             (self._segments, np.array(segments, np.int32)),
             (self._states, np.array([state_fields(r.sequence, 0, 0) for r in roots], np.int32)),
             (self._owners, np.arange(trees, dtype=np.int32).repeat(width)),
-            (self._keys, np.array(keys)),
+            (self._noise_keys, np.array(keys)),
             (self._settings, np.array([[_scoring(root)] for root in roots], np.float32)),
             (self._level_rows, firsts),
             (self._recent[:: self._stride], np.array([each[-PENALTY_WINDOW:] for each in recent])),
@@ -146,23 +128,24 @@ class TreeBuilder:
 
     def offer(self, logits: Tensor) -> None:
         """Note the candidates of the level just computed, scored as the sampler would."""
+        if self._kernels:
+            self._kernels.offer(self._state, logits[:, : self._vocabulary], self._trees)
+            return
         trees, rows = self._trees, self._level_rows[: len(logits)]
         settings = self._settings[:trees]
         temperature, floor, penalty, softness = settings[..., :4].split(1, -1)
-        values, tokens = top_candidates(logits[:, : self._vocabulary])
+        values, tokens = logits[:, : self._vocabulary].topk(CANDIDATES)
         is_recent = (tokens[:, :, None] == self._recent[rows][:, None, :]).any(2)
         by_tree = trees, -1, CANDIDATES
         values = values.view(by_tree)
         values = torch.where(is_recent.view(by_tree), penalised(values, penalty), values)
         # The target's filters are applied softly, since its logits are not quite these.
         values = values + (values - values[..., :1] - floor).clamp(max=0) - settings[..., 4:]
-        keys = self._keys[:trees].gather(1, self._depths[rows].view(trees, -1))
-        noise = gumbel_on_device(keys[..., None], tokens.view(by_tree))
+        keys = self._noise_keys[:trees].gather(1, self._depths[rows].view(trees, -1))
+        noise = gumbel_in_torch(keys[..., None], tokens.view(by_tree))
         scores = ((values + temperature * noise) / softness).view(-1, CANDIDATES)
         # On a CPU, `log_softmax` would wake torch's threads for these few numbers.
-        scores = (scores - scores.logsumexp(1, keepdim=True)).nan_to_num(
-            _IMPOSSIBLE, 0, _IMPOSSIBLE
-        )
+        scores = (scores - scores.logsumexp(1, keepdim=True)).nan_to_num(IMPOSSIBLE, 0, IMPOSSIBLE)
         scores += self._level_log_chances[: len(logits)]
         self._tokens.index_copy_(0, rows, tokens)
         self._log_chances.index_copy_(0, rows, scores)
@@ -180,29 +163,10 @@ class TreeBuilder:
 
     def take(self, width: int) -> None:
         """Make the best `width` candidates of each tree the rows of the next level."""
-        trees, count, untaken = self._trees, self._trees * width, self._by_tree(self._untaken)
-        log_chances, taken = untaken.topk(width, sorted=False)
-        untaken.scatter_(1, taken, -math.inf)
-        firsts = self._counting[:trees, None] * self._stride
-        own_rows = (self._next_row + self._counting[:width]).expand(trees, width)
-        parents, rows = (firsts + taken // CANDIDATES).ravel(), (firsts + own_rows).ravel()
-        tokens = self._by_tree(self._tokens).gather(1, taken).ravel()
-        depths = self._depths[parents] + 1
-        ancestry = self._ancestry[:count]
-        torch.index_select(self._lineage, 0, parents, out=ancestry)
-        ancestry.scatter_(1, own_rows.reshape(-1, 1) - 1, depths[:, None].byte())
-        recent = torch.cat([self._recent[parents, 1:], tokens[:, None]], 1)
-        self._lineage.index_copy_(0, rows, ancestry)
-        self._depths.index_copy_(0, rows, depths)
-        self._recent.index_copy_(0, rows, recent)
-        self._sources.index_copy_(0, rows, taken.ravel())
-        self._level_rows[:count] = rows
-        self._level_log_chances[:count, 0] = log_chances.ravel()
-
-        root_indices = self._segments[:trees, 3:] - 1
-        self._ids[:count] = tokens
-        self._positions[:count] = (root_indices + depths.view(trees, width)).ravel()
-        self._segments[:trees, 2:3] = root_indices + self._next_row
+        if self._kernels:
+            self._kernels.take(self._state, self._trees, self._stride, width)
+        else:
+            self._take_with_torch(width)
         self._next_row += width
 
     def level(self, width: int) -> tuple[Tensor, Rows]:
@@ -243,6 +207,31 @@ class TreeBuilder:
     def _stride(self) -> int:
         return self.room(self._trees) + 1
 
+    def _take_with_torch(self, width: int) -> None:
+        trees, count, untaken = self._trees, self._trees * width, self._by_tree(self._untaken)
+        log_chances, taken = untaken.topk(width, sorted=False)
+        untaken.scatter_(1, taken, -math.inf)
+        firsts = self._counting[:trees, None] * self._stride
+        own_rows = (self._next_row + self._counting[:width]).expand(trees, width)
+        parents, rows = (firsts + taken // CANDIDATES).ravel(), (firsts + own_rows).ravel()
+        tokens = self._by_tree(self._tokens).gather(1, taken).ravel()
+        depths = self._depths[parents] + 1
+        ancestry = self._ancestry[:count]
+        torch.index_select(self._lineage, 0, parents, out=ancestry)
+        ancestry.scatter_(1, own_rows.reshape(-1, 1) - 1, depths[:, None].byte())
+        recent = torch.cat([self._recent[parents, 1:], tokens[:, None]], 1)
+        self._lineage.index_copy_(0, rows, ancestry)
+        self._depths.index_copy_(0, rows, depths)
+        self._recent.index_copy_(0, rows, recent)
+        self._sources.index_copy_(0, rows, taken.ravel())
+        self._level_rows[:count] = rows
+        self._level_log_chances[:count, 0] = log_chances.ravel()
+
+        root_indices = self._segments[:trees, 3:] - 1
+        self._ids[:count] = tokens
+        self._positions[:count] = (root_indices + depths.view(trees, width)).ravel()
+        self._segments[:trees, 2:3] = root_indices + self._next_row
+
     def _by_tree(self, per_row: Tensor) -> Tensor:
         return per_row[: self._trees * self._stride].view(self._trees, -1)
 
@@ -252,5 +241,5 @@ def _scoring(root: Root) -> list[float]:
     settings = root.sampler.settings
     kept = (settings.top_k or CANDIDATES) if settings.temp else CANDIDATES
     handicaps = [0.0 if rank < kept else 2.0 + 2 * settings.temp for rank in range(CANDIDATES)]
-    floor = math.log(settings.min_p) if settings.min_p and settings.temp else _IMPOSSIBLE
+    floor = math.log(settings.min_p) if settings.min_p and settings.temp else IMPOSSIBLE
     return [settings.temp, floor, settings.repeat_penalty, root.temperature, *handicaps]

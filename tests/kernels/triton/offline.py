@@ -32,6 +32,8 @@ from noria.kernels.pages import CacheTypes, PageLayout
 from noria.kernels.triton.backend import TritonBackend
 from noria.kernels.triton.compiling import compile_all
 from noria.kernels.triton.tiles import Card, Method
+from noria.planning.capacity import Capacity
+from noria.speculative.tree_builder import TreeBuilder
 
 QUANTISED = {
     1: (128, 0, CacheTypes("q8_0", "q8_0")),
@@ -118,6 +120,9 @@ def work(backend):
     recent_work(backend, x, described)
     latent_work(backend, x, described)
     qwen4_work(backend, x, described)
+    capacity = Capacity(4096, 4096, 64, 64, tree_rows=1024)
+    builder = TreeBuilder(capacity, 262_144, x.device, backend.tree_kernels)
+    builder.offer(torch.empty(1, 262_144)), builder.take(32)
 
 
 def recurrent_work(backend, x, rows):

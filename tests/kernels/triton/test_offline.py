@@ -23,12 +23,13 @@ from noria.kernels.triton import (
     records,
     routing,
     streams,
+    trees,
     worklists,
 )
 
 MODULES = (
     adapters, attention, delta_net, elementwise, experts, indexer, misses, operands, products,
-    records, routing, streams, worklists,
+    records, routing, streams, trees, worklists,
 )  # fmt: skip
 CALLED_BY_KERNELS = {
     "emit", "finite_size", "fp16_scale", "read_plain", "one_row_tile", "many_rows_tile",

@@ -56,7 +56,7 @@ class CpuOperand(NamedTuple):
 class CpuBackend:
     """The `Backend` for the CPU. It compiles each kernel on first use."""
 
-    device_router = None
+    device_router = tree_kernels = None
 
     def __init__(
         self,

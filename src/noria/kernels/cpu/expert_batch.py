@@ -26,6 +26,8 @@ _ROWS = _FIELDS.index("rows")
 _JOB_NUMBERS = 7
 """Those of an `ExpertJob`."""
 
+_BETWEEN_BATCHES_S = 2e-3
+"""A GPU's time for the rest of a layer. Waking the threads for each batch would be slower."""
 _READING_ROWS = 6
 """Reading and decoding a matrix takes about as long as multiplying this many more rows by it."""
 _UNITS_PER_ROW = 64
@@ -54,6 +56,7 @@ class ExpertBatch:
         self, compiler: Compiler, pool: Pool, x: "Tensor", kinds: Sequence[ExpertKind]
     ) -> None:
         self._compiler, self._pool, self._x = compiler, pool, x
+        pool.stay_awake(_BETWEEN_BATCHES_S)
         room, width = x.shape
         if any(kind.width != width for kind in kinds):
             raise ValueError(f"Rows of {width} do not suit all of these experts.")

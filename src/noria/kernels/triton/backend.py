@@ -36,6 +36,7 @@ from noria.kernels.triton import (
     products,
     routing,
     tiles,
+    trees,
     worklists,
 )
 from noria.kernels.triton.buffers import OperandBuffers
@@ -48,6 +49,7 @@ from noria.kernels.triton.qwen4 import TritonQwen4
 from noria.kernels.triton.router import TritonRouter
 from noria.kernels.triton.scratch import scratch_sizes
 from noria.kernels.triton.tiles import Card, next_pow2
+from noria.kernels.triton.trees import TritonTrees
 
 _RUN: int = operands.RUN.value
 _SHORTS, _ROWS, _OCTETS = operands.SHORTS.value, operands.ROWS.value, operands.OCTETS.value
@@ -70,9 +72,9 @@ class TritonBackend:
         settle_cache_keys(
             decoders, products, operands, attention, elementwise, experts, routing, delta_net
         )
-        settle_cache_keys(adapters, worklists, misses)
+        settle_cache_keys(adapters, worklists, misses, trees)
         self._card, self._launch = card, Launcher(device)
-        self.qwen4 = TritonQwen4(self._launch, card)
+        self.qwen4, self.tree_kernels = TritonQwen4(self._launch, card), TritonTrees(self._launch)
         sizes = scratch_sizes(limits)
         self._operand = torch.zeros(sizes.operand // 2, dtype=torch.float16, device=device)
         slab = torch.empty(sizes.slab // 2, dtype=torch.float16, device=device)

@@ -5,6 +5,8 @@
 #include "worker.h"
 
 #define SLOTS_COMPARED 256
+/* The CPU waits while a long pass is given its slots, which it soon gives up again. */
+#define SLOTS_COMPARED_IN_LONG_PASS 64
 
 /* What would be lost by evicting an expert. It is infinite for one that must stay. */
 typedef double Priority(const Worker *worker, int64_t key);
@@ -36,9 +38,11 @@ void forget(Pool *pool, int64_t key) {
 /* Give a key the slot of least priority, if that is below a bound. Returns that priority. */
 static inline double admit(Worker *worker, Pool *pool, Priority *rank, int64_t key, double below) {
     int64_t victim = 0, slot = pool->hand % pool->open;
+    bool is_long = worker->first_coming_key < INT64_MAX;
+    int64_t enough = is_long ? SLOTS_COMPARED_IN_LONG_PASS : SLOTS_COMPARED;
     double least = INFINITY;
     for (int64_t seen = 0; seen < pool->open && least > -INFINITY; seen++) {
-        if (seen >= SLOTS_COMPARED && least < GUESSED) break;
+        if (seen >= enough && least < GUESSED) break;
         int64_t occupant = pool->occupants[slot];
         double priority = occupant == NOWHERE ? -INFINITY : rank(worker, occupant);
         if (priority < least) least = priority, victim = slot;

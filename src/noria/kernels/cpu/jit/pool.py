@@ -17,7 +17,7 @@ class Pool:
     def __init__(self, compiler: Compiler, threads: int) -> None:
         if threads < 1:
             raise ValueError(f"A pool cannot have {threads} threads.")
-        self._state = state = SharedState(threads=threads)
+        self._state = state = SharedState(threads=threads, spin_ns=scheduler.HELPER_SPIN_NS)
         self._lead_code = compiler.kernel(scheduler.lead)
         self._lead = _Entry(self._lead_code.address)
         self._leading = threading.RLock()
@@ -38,6 +38,10 @@ class Pool:
         """For native code that leads in place of `run`: `lead`, the state, and its `next_step`."""
         state = ctypes.addressof(self._state)
         return self._lead_code.address, state, state + SharedState.next_step.offset
+
+    def stay_awake(self, seconds: float) -> None:
+        """Let the helpers wait this long for work before they sleep."""
+        self._state.spin_ns = int(seconds * 1e9)
 
     def run(self, steps: bytes) -> None:
         """Run the steps in order, each on all threads."""

@@ -10,7 +10,7 @@ import time
 from noria.kernels.cpu.jit.compiler import STEP_BYTES
 from noria.kernels.cpu.jit.ir import ADDRESS, I32, I64, SLOT_BYTES, Function, Like, Value
 
-_HELPER_SPIN_NS = 300_000
+HELPER_SPIN_NS = 300_000
 """Long enough to bridge the Python between two calls, and short beside a wait for the disk."""
 _LEADER_SPIN_NS = 200_000
 _TURN_NS = 50_000_000
@@ -35,6 +35,7 @@ class SharedState(ctypes.Structure):
         ("step", ctypes.c_int64),
         ("shares", ctypes.c_int64),
         ("threads", ctypes.c_int64),
+        ("spin_ns", ctypes.c_int64),
         ("sleepers", ctypes.c_int64),
         ("closing", ctypes.c_int64),
         ("next_step", ctypes.c_int64),
@@ -87,7 +88,7 @@ def assist(f: Function) -> None:
     with f.repeat() as life:
         life.only_while(_read(f, "closing").equals(0))
         _work(f)
-        deadline = _now_ns(f) + _HELPER_SPIN_NS
+        deadline = _now_ns(f) + _at(f, "spin_ns").load(I64)
         with f.repeat() as spin:
             with f.range(0, 64):
                 spin.only_while(_read(f, "unclaimed") < 1)
