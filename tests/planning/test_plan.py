@@ -13,7 +13,7 @@ from noria.formats.rope import Rope
 from noria.kernels.devices import Cpu, Gpu
 from noria.kernels.pages import CacheTypes
 from noria.planning.arena import split_arena
-from noria.planning.costs import offloading_seconds
+from noria.planning.costs import offloading_seconds, shared_seconds
 from noria.planning.forecasts import forecast, pass_seconds
 from noria.planning.placement import Tier, total_footprint
 from noria.planning.plan import Budget, BudgetError, Workload, make_plan
@@ -168,3 +168,12 @@ def test_forecasts_follow_the_card():
     assert forecast(drafting, slow).shape.nodes < forecast(drafting, fast).shape.nodes
     assert forecast(drafting, slow).tokens_per_s > 5 * forecast(plain, slow).tokens_per_s
     assert forecast(drafting, slow, miss=1.0).shape.nodes == 0
+
+
+@pytest.mark.parametrize(
+    ("chosen", "chance", "seconds"),
+    [(2, 0.5, 0.5 * 1 + 0.25 * 2), (3, 1.0, 2), (8, 0.0, 0), (6000, 0.5, 2000)],
+)
+def test_few_large_misses_divide_unevenly_between_the_link_and_the_cpu(chosen, chance, seconds):
+    """The link takes 2 s for each and the CPU 1 s, so many take two thirds of a second each."""
+    assert shared_seconds(chosen, chance, 2.0, 1.0) == pytest.approx(seconds, rel=1e-3)

@@ -1,5 +1,7 @@
 """Predicted times, from a plan and a machine's rates."""
 
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from noria.planning.capacity import FEW_ROWS
@@ -30,6 +32,23 @@ def limit_seconds(plan: Plan, rates: Rates, rows: int) -> dict[str, float]:
     }
 
 
+@lru_cache(256)
+def shared_seconds(chosen: int, chance: float, by_link: float, by_cpu: float) -> float:
+    """The mean time for a layer's misses, each of which goes whole to the link or to the CPU.
+
+    Each of the `chosen` is missed with this `chance`. With few large experts, one side often idles.
+    """
+    log_miss, log_hit = (math.log(max(each, 1e-300)) for each in (chance, 1 - chance))
+    seconds = log_ways = 0.0
+    for missed in range(1, chosen + 1):
+        even = missed * by_cpu / (by_link + by_cpu)
+        divisions = math.floor(even), math.ceil(even)
+        best = min(max(n * by_link, (missed - n) * by_cpu) for n in divisions)
+        log_ways += math.log((chosen - missed + 1) / missed)
+        seconds += best * math.exp(log_ways + missed * log_miss + (chosen - missed) * log_hit)
+    return seconds
+
+
 class Parts(NamedTuple):
     """Seconds of one stage's pass, in two parts that overlap."""
 
@@ -51,8 +70,12 @@ def pass_parts(plan: Plan, rates: Rates, rows: int) -> Parts:
     # A layer's experts are known only as it begins, so little of their transfer is hidden.
     moving = limits["link"]
     if plan.cpu_experts and rates.link:  # The CPU takes a share of the experts that are in RAM.
-        by_link = plan.missed_bytes(Tier.RAM, rows) / rates.link
-        moving -= by_link * rates.ram / (rates.ram + rates.link)
+        layers, missed = len(plan.layout.experts), plan.missed_bytes(Tier.RAM, rows)
+        size = plan.layout.expert_bytes / (layers * len(plan.layout.experts[0]))
+        chosen = round(plan.layout.chosen_share(rows) * len(plan.layout.experts[0]))
+        chance = min(missed / (layers * chosen * size), 1)
+        each_layer = shared_seconds(chosen, chance, size / rates.link, size / rates.ram)
+        moving += layers * each_layer - missed / rates.link
     return Parts(0.0, limits["disk"] + moving + kernels + launches)
 
 
