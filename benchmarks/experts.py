@@ -49,6 +49,8 @@ CASES = {
     "flash-next": Case("flash-next", 12, 64),
 }
 PROMPT, CONTEXT, SECONDS, TOKENS = 2048, 4096, 2.0, 32
+THRASHING_S = 10
+"""A server that takes this long for four tokens is timed on four more."""
 LLAMA_OVERHEADS_MIB = (900, 1300, 1700)
 """What to leave beside llama.cpp's cache for CUDA and its buffers, until it runs."""
 
@@ -82,20 +84,25 @@ def expert_counts(url: str) -> list[float]:
     return []
 
 
-def decode_seconds(url: str) -> float:
+def decode_seconds(url: str, warm_up_s: float) -> float:
     """For each token after the first, in an answer that takes about `SECONDS`."""
-    complete(url, 1, 4)
+    if complete(url, 1, 4) > THRASHING_S:
+        return complete(url, 1, 4) / 4
     count = min(max(int(SECONDS * TOKENS / complete(url, 1, TOKENS)), TOKENS), 16 * TOKENS)
-    complete(url, 1, count)  # The cache learns the model's favourites.
+    warmed = complete(url, 1, count)  # The cache learns the model's favourites.
+    while warmed < warm_up_s:
+        warmed += complete(url, 1, count)
     return (complete(url, 1, count + 1) - complete(url, 1, 1)) / count
 
 
-def measure(command: Sequence[object], case: Case, path: Path, *, prompts: bool) -> Speeds:
+def measure(
+    command: Sequence[object], case: Case, path: Path, warm_up_s: float, *, prompts: bool
+) -> Speeds:
     random.seed(0)
     if case.ram:
         smaller_pc.evict(path)
     with race.serving(command, case.vram, case.ram) as (url, _):
-        decode, before = 1 / decode_seconds(url), expert_counts(url)
+        decode, before = 1 / decode_seconds(url, warm_up_s), expert_counts(url)
         if before:
             complete(url, 1, TOKENS)
         counts = [new - old for new, old in zip(expert_counts(url), before, strict=True)]
@@ -118,9 +125,11 @@ def llama_settings(path: Path, case: Case, shares: Sequence[float]) -> list[list
     copied = max(len(layer) * info.size for layer in layout.experts for info in layer[0])
     room = case.vram * 1024 - (dense + kept + copied) // MIB
     cached = [*loading, "-ngl", 99, "-cmoe", "-fit", "off", "-ub", 128, "--moe-cache-cpu-share"]
+    # `--numa` turns off the kernel's read-ahead, which may push experts out of a full page cache.
     return [fitted] + [
-        [[*cached, share, "--moe-cache-mib", room - spare] for spare in LLAMA_OVERHEADS_MIB]
+        [[*cached, share, *more, "--moe-cache-mib", room - spare] for spare in LLAMA_OVERHEADS_MIB]
         for share in shares
+        for more in ([["--numa", "distribute"], []] if case.ram else [[]])
     ]
 
 
@@ -145,14 +154,18 @@ def compare(name: str, args: argparse.Namespace) -> None:
     if args.slow_python:
         ours["noria, slow Python"] = [Path(__file__).with_name("slow_python.py"), *serve]
     for engine, words in ours.items():
-        report(name, engine, measure([sys.executable, *words], case, path, prompts=prompts))
+        report(
+            name,
+            engine,
+            measure([sys.executable, *words], case, path, args.warm_up, prompts=prompts),
+        )
     server = [args.llama_server, "-m", path, "--port", "{port}", "-c", CONTEXT, "-np", 1]
     server += ["-fa", "on", "-t", default_threads(), "--cache-ram", 0, "--no-warmup"]
     for tries in llama_settings(path, case, args.cpu_shares) if args.llama_server else ():
         for flags in tries:
             with suppress(race.ServerError, OSError):
                 takes_prompts = prompts and PROMPT in flags
-                speeds = measure([*server, *flags], case, path, prompts=takes_prompts)
+                speeds = measure([*server, *flags], case, path, args.warm_up, prompts=takes_prompts)
                 report(name, " ".join(map(str, ["llama-server", *flags])), speeds)
                 break
         else:
@@ -167,6 +180,7 @@ def main() -> None:
     parser.add_argument("--cpu-shares", nargs="*", type=float, default=[0, 0.5, 0.7, 0.95])
     parser.add_argument("--slow-python", action="store_true", help="time noria that way too")
     parser.add_argument("--plan", action="store_true", help="show what `noria plan` predicts")
+    parser.add_argument("--warm-up", type=float, default=0, help="the least seconds of decoding")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(unknown)}")

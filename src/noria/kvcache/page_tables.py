@@ -56,7 +56,8 @@ class KVCache:
 
         Pages go to RAM through a buffer of `export_bytes`, or of one page.
         """
-        self.export_bytes, self._exporting = export_bytes, list[threading.Thread]()
+        self.export_bytes = export_bytes
+        self._exporting: threading.Thread | None = None
         self._parts, self._block_bytes = parts, block_bytes
         self.states = states
         """The recurrent state of each sequence, if the model has any."""
@@ -196,16 +197,15 @@ class KVCache:
                 torch.cat(in_order, 1, out=copies)
             else:  # torch would start a thread for each core.
                 arguments = [each.numpy() for each in in_order], 1, copies.numpy()
-                self._exporting = [
-                    threading.Thread(None, np.concatenate, "noria-export", arguments)
-                ]
-                self._exporting[0].start()
+                thread = threading.Thread(None, np.concatenate, "noria-export", arguments)
+                thread.start()
+                self._exporting = thread
             yield from copies
 
     def finish_export(self) -> None:
         """Wait until every copy that `export` has given is filled."""
-        for thread in self._exporting:
-            thread.join()
+        if self._exporting:
+            self._exporting.join()
 
     def restore(self, sequence: CachedSequence, pages: Iterable[Tensor], length: int) -> None:
         """Fill an empty sequence, for which `length` rows are reserved, from `export`."""
