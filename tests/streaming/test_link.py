@@ -67,7 +67,7 @@ def test_under_wsl2_copies_go_one_by_one_and_pinning_leaves_headroom(monkeypatch
     real = Mock(**{f"{call}.return_value": 0 for call in ("cuMemHostRegister_v2", "cuMemcpyAsync")})
     for name in ("default_stream", "Stream"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: Mock(cuda_stream=0))
-    link, driver = wsl2_link(monkeypatch, 100 * MIB, real)
+    link, driver = wsl2_link(monkeypatch, 132 * MIB, real)
     pieces = [allocate_host(30 * MIB) for _ in range(3)]
     assert [link.pin(piece) for piece in pieces] == [True, True, False]
     assert sum(driver.pinned.values()) == 60 * MIB
@@ -79,7 +79,7 @@ def test_under_wsl2_copies_go_one_by_one_and_pinning_leaves_headroom(monkeypatch
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cap", [0, 40 * MIB, 1 << 30])
+@pytest.mark.parametrize("cap", [0, 72 * MIB, 1 << 30])
 @pytest.mark.parametrize("model", ["quantised", "with_experts"])
 @pytest.mark.filterwarnings("ignore:.*pinned")
 def test_the_limits_of_wsl2_change_no_logit(model, cap, request, monkeypatch):

@@ -18,8 +18,8 @@ _LEAST_BATCH = 12
 """A batch costs the host as much as this many copies, and leaves no gaps on the link."""
 _NOT_SUPPORTED = 801
 _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91
-_HEADROOM_BYTES = 32 * MIB
-"""What is left for torch's small pinned buffers, where pinned memory may run out."""
+_HEADROOM_BYTES = 64 * MIB
+"""Left for torch's pinned buffers, where pinning is capped. A prompt's CPU share takes half."""
 
 
 class Event(Protocol):

@@ -22,7 +22,7 @@ def test_the_fastest_way_wins_and_int8_only_by_a_margin():
 
 def test_cublas_must_repay_its_launches_where_no_graph_replays_them():
     quick = card(fp16=(0, 0.33e-6), cublas=(10e-6, 0.1e-6), int8=(1, 0))
-    assert [quick.method(rows).expands for rows in (64, 65, 257, 321)] == [True, False, False, True]
+    assert [quick.method(rows).expands for rows in (64, 65, 128, 129)] == [True, False, False, True]
 
 
 def test_a_measurement_is_kept_and_a_damaged_one_is_made_again(tmp_path):
