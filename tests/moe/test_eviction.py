@@ -90,6 +90,19 @@ def test_ram_gives_up_what_is_safe_in_vram():
     assert held(ram) == [1, 2, 3]
 
 
+def test_beside_the_disk_lasting_usage_outweighs_one_recent_use():
+    usage = ExpertUsage(KEYS)
+    for age in reversed(range(400)):
+        usage.tick()
+        usage.note([0, 1], [age > 200 and age % 10 == 0, age == 0])
+    vram, ram = filled([0, 1], usage), filled([0, 1], usage)
+    plain, in_ram, in_vram = (pool.priority(usage, []) for pool in (vram, ram, vram))
+    ram.add_lasting_usage(in_ram, usage)
+    vram.protect_sole_copies(in_vram, filled([1], usage), usage)
+    victims = [vram.occupants[each.argmin()] for each in (plain, in_ram, in_vram)]
+    assert victims == [0, 1, 1]
+
+
 def test_skewed_routing_misses_less_than_lru_and_no_less_than_the_optimum():
     rng, odds = random.Random(0), [1 / rank for rank in range(1, 17)]
     trace = [

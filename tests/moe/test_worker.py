@@ -10,6 +10,7 @@ import time
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+import locality
 import numpy as np
 import pytest
 import routing as replay
@@ -180,6 +181,23 @@ def test_the_worker_keeps_much_used_experts_as_well_as_exact_lfu(many, share):
         traffic = device.cache.traffic
     trace = [(layer[0] + 64 * n).tolist() for each in passes for n, layer in enumerate(each)]
     assert traffic[USES] - traffic[HITS] == pytest.approx(replay.ours(trace, slots), rel=0.05)
+
+
+def test_the_disk_gives_little_more_than_what_the_best_fixed_contents_would_lack(tmp_path):
+    """Every miss is moved to VRAM, and must not push a much used expert out of both tiers."""
+    shape = synthetic.Shape(4, 64, 64, 1, 1, tied=False, vocabulary=512, experts=512, used=10)
+    path, rng = synthetic.write(tmp_path / "wide.gguf", shape, "Q4_0"), np.random.default_rng(0)
+    lengths = np.array([locality.row_lengths(512, 10, rng) for _ in range(4)])
+    passes = np.argsort(-rng.standard_normal((900, 4, 1, 512)) * lengths[:, None])[..., :10]
+    with device_for(path, 370 * SLOT, 950 * SLOT) as device:
+        for number, chosen in enumerate(passes):
+            if number == 400:
+                device.cache.traffic.clear()
+            device.run(chosen, checks=False)
+        read, cache = device.cache.traffic[Tier.DISK] / device.cache.size(0), device.cache
+        held = len(cache.resident.starts(0)) + len(cache.host.starts(0))
+    uses = np.bincount((passes + 512 * np.arange(4)[:, None, None]).ravel(), minlength=2048)
+    assert read / cache.traffic[USES] < 2.2 * np.sort(uses)[:-held].sum() / uses.sum()
 
 
 @pytest.mark.parametrize(("cpu_rate", "count"), [(1e3, 0), (1e6, 2), (3e6, 3), (1e9, 4)])

@@ -73,6 +73,8 @@ class ExpertCache:
         shape = len(layout.experts), self._count, layout.used_experts
         tables = self.resident, self.stored, self.usage, traffic, shape, arena.device
         self.device_table = DeviceTable(*tables)
+        self.uses_disk = bool(link) and len(slots.host) < len(sizes)
+        """Whether RAM beside a GPU has too few slots for all experts."""
         self.is_reachable = False
         """Whether kernels can read the slots in RAM."""
         self._readers = ThreadPoolExecutor(READ_THREADS, "noria-read")
@@ -255,6 +257,10 @@ class ExpertCache:
     ) -> tuple[SlotPool, Priorities]:
         pool = tier.pool(key)
         priority = pool.priority(self.usage, spared)
+        if tier is not self.resident:
+            pool.add_lasting_usage(priority, self.usage)
+        elif self.uses_disk:
+            pool.protect_sole_copies(priority, self.host.pool(key), self.usage)
         if self._is_long:
             pool.favour_coming_layers(priority, key // self._count, self._count)
         return pool, priority

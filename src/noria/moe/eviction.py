@@ -15,6 +15,13 @@ HALF_LIFE = 32
 """Passes after which a use counts half."""
 PRIOR_PASSES = 8
 """What earlier runs have shown counts as this many passes, so a new subject soon outweighs it."""
+LASTING_PASSES = 512
+"""Lasting usage is a mean over up to this many passes. It is halved when it has so many.
+
+The experts at the margin of RAM are used too seldom for recent passes to tell them apart.
+"""
+DISK_FACTOR = 8
+"""In VRAM, an expert that RAM lacks also counts this many times its lasting usage."""
 MOST_COUNTED_ROWS = 16
 """A long prompt adds usage as this many rows would, so that it does not erase the past."""
 LONG_PASS_SHARE = 0.9
@@ -39,16 +46,29 @@ class ExpertUsage:
         self._growth, self.weight = 2 ** (1 / half_life), 1.0
         self.totals, self.passes = np.zeros(keys), 0
         """Since the start, with no decay."""
+        self.lasting, self._lasting_passes = np.zeros(keys + 1), 0.0
 
     def assume(self, earlier: NDArray[np.float64], uses_per_pass: int) -> None:
         """Start from the proportions of `earlier` counts."""
         if earlier.any():
             self.values[:-1] = earlier * (PRIOR_PASSES * uses_per_pass / earlier.sum())
+            self._lasting_passes = min(earlier.sum() / uses_per_pass, LASTING_PASSES / 2)
+            self.lasting[:-1] = earlier * (self._lasting_passes * uses_per_pass / earlier.sum())
+
+    @property
+    def lasting_weight(self) -> float:
+        """Times `lasting`, what `values` would be if its uses had come evenly."""
+        remembered = 1 / math.log(self._growth)
+        return self.weight * remembered / max(self._lasting_passes, remembered)
 
     def tick(self) -> None:
         """Begin a pass. New uses count for more, which spares old ones from being faded."""
         self.weight *= self._growth
         self.passes += 1
+        self._lasting_passes += 1
+        if self._lasting_passes > LASTING_PASSES:
+            self.lasting /= 2
+            self._lasting_passes /= 2
         if self.weight > 1e30:
             self.values /= self.weight
             self.weight = 1.0
@@ -58,10 +78,12 @@ class ExpertUsage:
         at, amounts = np.asarray(keys, np.int64), np.asarray(uses)
         self.values[at] += amounts * self.weight
         self.totals[at] += amounts
+        self.lasting[at] += amounts
 
     def note_all(self, uses: NDArray[np.float32]) -> None:
         self.values[:-1] += uses.astype(np.float64) * self.weight
         self.totals += uses
+        self.lasting[:-1] += uses
 
 
 class SlotPool:
@@ -119,9 +141,20 @@ class SlotPool:
         levelled = np.where(layers < layer, count, 2 * count) - rank
         priority[order] = np.where(np.isfinite(priority[order]), levelled, priority[order])
 
+    def add_lasting_usage(self, priority: Priorities, usage: ExpertUsage) -> None:
+        """Set the priorities of RAM beside a GPU."""
+        priority += usage.lasting[self.occupants[: self.open]] * usage.lasting_weight
+
+    def protect_sole_copies(
+        self, priority: Priorities, outer: "SlotPool", usage: ExpertUsage
+    ) -> None:
+        """Let VRAM evict first what RAM has too."""
+        keys = self.occupants[: self.open]
+        priority += ~outer.holds(keys) * usage.lasting[keys] * (DISK_FACTOR * usage.lasting_weight)
+
     def discount_copies(self, priority: Priorities, inner: "SlotPool", usage: ExpertUsage) -> None:
         """Let RAM evict first what will stay in VRAM. The two then hold twice as much."""
-        settled = usage.values[inner.occupants[: inner.open]]
+        settled = usage.lasting[inner.occupants[: inner.open]]
         most_used = inner.occupants[np.argsort(settled)[inner.open // 8 + 1 :]]
         is_copy = np.isin(self.occupants, most_used[most_used != NOWHERE], kind="table")
         priority[is_copy & np.isfinite(priority)] = -1

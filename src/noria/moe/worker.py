@@ -15,7 +15,7 @@ from noria.formats.reading import changed
 from noria.kernels.cpu.experts import NativeExperts
 from noria.kernels.interface import Mailbox
 from noria.moe.cache import READ_THREADS, ExpertCache
-from noria.moe.eviction import HITS, MOST_COUNTED_ROWS, USES, SlotPool
+from noria.moe.eviction import DISK_FACTOR, HITS, MOST_COUNTED_ROWS, USES, SlotPool
 from noria.moe.miss_policy import SMALL_EXPERT, MissPolicy
 from noria.moe.native.library import worker_library
 from noria.moe.native.structures import Pool, Shared
@@ -58,7 +58,8 @@ class ExpertWorker:
             most_rows=FEW_ROWS, layers=self._layers(steps),
             offsets=self._table([each.offsets for each in cache.stored]),
             usage=cache.usage.values.ctypes.data, totals=cache.usage.totals.ctypes.data,
-            most_counted_rows=MOST_COUNTED_ROWS,
+            lasting=cache.usage.lasting.ctypes.data,
+            disk_factor=DISK_FACTOR * cache.uses_disk, most_counted_rows=MOST_COUNTED_ROWS,
             mailbox=mailbox.words.data_ptr(), request=mailbox.request.data_ptr(),
             reply_words=mailbox.replies.shape[1],
             files=self._table([file[1:] if file else (-1, 0, 0, 0) for file in files]),
@@ -97,6 +98,7 @@ class ExpertWorker:
         for pool, native in self._pools:
             native.open = pool.open
         self.shared.use_weight, report = self._cache.usage.weight, self.shared.report
+        self.shared.lasting_weight = self._cache.usage.lasting_weight
         try:
             self._library.begin_pass(self.address, layers)
             yield

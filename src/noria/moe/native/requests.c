@@ -76,6 +76,7 @@ void note_use(Worker *worker, int64_t key, double amount) {
     expert->chosen_at = worker->request;
     shared->usage[key] += amount * shared->use_weight;
     shared->totals[key] += amount;
+    shared->lasting[key] += amount;
     shared->report.uses++;
     shared->report.hits += is_in_vram(worker, key) && expert->moved_at != worker->request - 1;
 }

@@ -11,23 +11,33 @@
 /* What would be lost by evicting an expert. It is infinite for one that must stay. */
 typedef double Priority(const Worker *worker, int64_t key);
 
+static double lasting_usage(const Shared *shared, int64_t key) {
+    return shared->lasting[key] * shared->lasting_weight;
+}
+
 static double priority_in_vram(const Worker *worker, int64_t key) {
+    const Shared *shared = worker->shared;
     const Expert *expert = &worker->experts[key];
     if (expert->chosen_at == worker->request) return INFINITY;
     if (expert->guessed_at == worker->request) return GUESSED;
-    double usage = worker->shared->usage[key];
+    double usage = shared->usage[key];
+    if (shared->disk_factor && !address_in(layer_of(worker, key)->ram, key))
+        usage += lasting_usage(shared, key) * shared->disk_factor;
     return key >= worker->first_coming_key ? (usage + 1) * COMING : usage;
 }
 
 static double priority_in_ram(const Worker *worker, int64_t key) {
+    const Shared *shared = worker->shared;
     const Expert *expert = &worker->experts[key];
     bool may_be_moving = expert->moved_at >= worker->request - 1;
-    if (may_be_moving || LOAD(expert->unread)) return INFINITY;
-    double priority = priority_in_vram(worker, key);
+    if (may_be_moving || LOAD(expert->unread) || expert->chosen_at == worker->request)
+        return INFINITY;
+    if (expert->guessed_at == worker->request) return GUESSED;
+    double lasting = lasting_usage(shared, key);
     /* RAM first gives up its copies of what will stay in VRAM. */
-    bool is_settled = address_in(layer_of(worker, key)->vram, key) &&
-                      priority > worker->evicted_usage + worker->shared->use_weight;
-    return is_settled && priority < GUESSED ? -priority : priority;
+    if (address_in(layer_of(worker, key)->vram, key) && lasting > worker->evicted_usage)
+        return -lasting;
+    return lasting + shared->usage[key];
 }
 
 void forget(Pool *pool, int64_t key) {
@@ -62,7 +72,7 @@ bool order_move(Worker *worker, int64_t *line, int64_t key, double below) {
     const Layer *layer = layer_of(worker, key);
     double least = admit(worker, layer->vram, priority_in_vram, key, below);
     if (least >= below) return false;
-    if (least < COMING) worker->evicted_usage = fmax(least, 0);
+    if (least < COMING) worker->evicted_usage += (fmax(least, 0) - worker->evicted_usage) / 64;
     line[0] = address_in(layer->ram, key);
     line[1] = address_in(layer->vram, key);
     line[2] = layer->slot_bytes;

@@ -40,8 +40,9 @@ class Shared(Structure):
 
     _fields_ = _fields(
         layer_count=c_int64, count=c_int64, used=c_int64, most_rows=c_int64,
-        layers=c_void_p, offsets=c_void_p, usage=c_void_p, totals=c_void_p,
-        use_weight=c_double, most_counted_rows=c_double,
+        layers=c_void_p, offsets=c_void_p, usage=c_void_p, totals=c_void_p, lasting=c_void_p,
+        use_weight=c_double, lasting_weight=c_double, disk_factor=c_double,
+        most_counted_rows=c_double,
         mailbox=c_void_p, request=c_void_p, reply_words=c_int64,
         rows=c_void_p, width=c_int64, row_stride=c_int64,
         files=c_void_p, reads=c_void_p, most_bytes_read_ahead=c_int64,

@@ -69,8 +69,8 @@ typedef struct {
     int64_t layer_count, count, used, most_rows;
     Layer *layers;
     int64_t *offsets;       /* For each key, where its matrices lie in a slot. */
-    double *usage, *totals; /* Those of Python's ExpertUsage. */
-    double use_weight, most_counted_rows;
+    double *usage, *totals, *lasting; /* These and the weights are Python's ExpertUsage's. */
+    double use_weight, lasting_weight, disk_factor, most_counted_rows;
 
     int64_t *mailbox, *request, reply_words;
     uint32_t *rows; /* The bits of the fp32 rows that the CPU multiplies. */
@@ -124,7 +124,7 @@ typedef struct {
     int64_t served, last_of_pass;
     ReadQueue queue;
 
-    double evicted_usage; /* Of the last expert to leave VRAM. */
+    double evicted_usage; /* A running mean, of the experts that left VRAM. */
     /* Estimates of when the link falls idle, and when the last layer's experts were all done. */
     double link_free, layer_end;
     double gap;           /* From there to the next request. */
