@@ -12,7 +12,7 @@ from noria.speculative.tree import ROOT, TokenTree
 WALKED_ROWS = 4
 """A walk visits few of a tree's rows, so their logits are computed on demand, in such blocks."""
 WALKED_ROWS_ON_GPU = 15
-"""These cost no more than four. From 16 on, a product may round its rows to 8 bits."""
+"""There, reading the matrix is most of the cost. From 16 rows on they may be rounded to 8 bits."""
 
 
 def head_rows(row: int, roots: Sequence[int], rows: int) -> int:
