@@ -16,6 +16,7 @@ from torch import Tensor
 
 import noria
 from noria.base.options import LoadOptions
+from noria.evaluation.perplexity import Divergence
 from noria.kvcache.page_tables import CachedSequence
 from noria.loading.load import load_engine
 from noria.loading.model_files import ModelFiles
@@ -62,11 +63,11 @@ def main() -> None:
         logits = logits_along(args.model, texts, **options)
         choices = logits.argmax(1, keepdim=True)
         margins = resident.amax(1) - resident.gather(1, choices)[:, 0]
-        change = resident.log_softmax(1) - logits.log_softmax(1)
+        apart = Divergence()
+        apart.add(logits, resident)
         cells = (
             "yes" if helps else "no", len(logits), int((logits != resident).any(1).sum()),
-            int((margins > 0).sum()), f"{margins.max():.3f}",
-            f"{(resident.softmax(1) * change).sum(1).mean():.5f}",
+            apart.tokens - apart.agreements, f"{margins.max():.3f}", f"{apart.kl_divergence:.5f}",
         )  # fmt: skip
         print("|", " | ".join(map(str, cells)), "|")
 

@@ -4,6 +4,7 @@ For a small expert, Python takes longer to order it than the link takes to move 
 """
 
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -104,15 +105,14 @@ class DeviceRouting:
         if not layers.start:
             cache.begin_pass(is_long=is_long)
         has_room = cache.resident.fewest_open() >= len(layout.experts[0])
-        if has_room and cache.is_reachable and cache.host.holds_all():
-            with self.native_prefill.serving(is_long=is_long):
-                blocks(partial(self.native_prefill.apply, x=x))
-            return
-        try:
-            blocks(partial(self.prefill.apply, x=x))
-        finally:  # After an error the CPU may still be reading experts, and leading its threads.
-            self._router.join()
-            self._plan.device.synchronize()
+        is_native = has_room and cache.is_reachable and cache.host.holds_all()
+        prefill = self.native_prefill if is_native else self.prefill
+        with self.native_prefill.serving(is_long=is_long) if is_native else nullcontext():
+            try:
+                blocks(partial(prefill.apply, x=x))
+            finally:  # Even after an error the CPU may be reading experts, and leading its threads.
+                self._router.join()
+                self._plan.device.synchronize()
 
     def _suits_worker(self, rows: int) -> bool:
         if not self._cache.is_reachable:

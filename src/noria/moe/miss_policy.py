@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 DEVICE_TAIL = 100e-6
 """Seconds from the arrival of a layer's last expert to the next layer's choice."""
+PREFILL_WEIGHT = 0.2
+"""How far one layer of a prompt moves an estimate, as the `weight` of `nudged`."""
 SMALL_EXPERT = 16e6
 """Bytes below which ordering an expert, or a disk's first byte, takes as long as moving it."""
 

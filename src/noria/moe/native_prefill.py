@@ -4,8 +4,7 @@ For each layer the device's queue calls `native/prefill.c`, which decides as `Pr
 """
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -63,13 +62,10 @@ class NativePrefill:
             shared.first_row, shared.further_row = times.first_row, times.further_row
             shared.factor, shared.between_shares = times.factor, times.between_shares
 
-    @contextmanager
-    def serving(self, *, is_long: bool) -> Iterator[None]:
-        """Lend the cache to the worker for a pass, and end by waiting for the device."""
+    def serving(self, *, is_long: bool) -> AbstractContextManager[None]:
+        """Lend the cache to the worker for a pass, which must end by waiting for the device."""
         self._worker.shared.prefill.is_long = is_long
-        with self._worker.serving(0, self._finish):
-            yield
-            self._finish()
+        return self._worker.serving(0, self._device.synchronize)
 
     def apply(self, layer: int, x: Tensor) -> None:
         """Add the experts' results to `x`, for the rows in the runner's `routed`."""
@@ -89,7 +85,3 @@ class NativePrefill:
             router.join_host()
             router.fork_to_host(self._end, argument)
             router.add_rows(call, firsts, share.results, x)
-
-    def _finish(self) -> None:
-        self._router.join()
-        self._device.synchronize()

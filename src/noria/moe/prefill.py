@@ -14,7 +14,6 @@ from torch import Tensor
 from noria.kernels.interface import Backend, ExpertCall
 from noria.moe.cache import ExpertCache
 from noria.moe.eviction import use_weight
-from noria.moe.miss_policy import nudged
 from noria.moe.prefill_share import Numbers, PrefillShare
 from noria.moe.runner import ExpertRunner
 from noria.planning.plan import Plan
@@ -76,9 +75,8 @@ class PrefillExperts:
                 self._router.add_rows(call, self._firsts, self._share.results, x)
         ended, self._last_layer_ended = self._last_layer_ended, self._device.timestamp()
         if self._share and layer and ended and most >= len(chosen):
-            times, seconds = self._share.times, self._device.seconds_between(ended, routed)
-            ratio = (seconds + started - woken) / times.between_shares
-            times.between_shares = nudged(times.between_shares, ratio, 0.2)
+            on_device = self._device.seconds_between(ended, routed)
+            self._share.times.note_wait(on_device + started - woken)
 
     def _tally(self, layer: int, counts: Numbers) -> tuple[Numbers, Numbers]:
         """The keys of the experts that have rows, and those rows."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from noria.base.units import MIB
 from noria.kernels.interface import Backend
 from noria.moe.cache import ExpertCache
-from noria.moe.miss_policy import nudged
+from noria.moe.miss_policy import PREFILL_WEIGHT, nudged
 from noria.moe.runner import ExpertRunner
 from noria.planning.plan import Plan
 
@@ -43,6 +43,11 @@ class PrefillTimes:
         by_link = (absent - np.arange(len(rows))) * (size / self.link_rate)
         return int(np.count_nonzero(by_cpu < by_link))
 
+    def note_wait(self, seconds: float) -> None:
+        """Learn from the time between two of the CPU's shares."""
+        ratio = seconds / self.between_shares
+        self.between_shares = nudged(self.between_shares, ratio, PREFILL_WEIGHT)
+
 
 class PrefillShare:
     """Chooses the CPU's experts in a layer, and prepares them as a batch for native code."""
@@ -71,7 +76,7 @@ class PrefillShare:
     def prepare(self, keys: Numbers, rows: Numbers) -> Numbers:
         """Make these experts the batch, and return the first row of each in `inputs`."""
         if self._expected and (measured := self.batch.seconds):
-            self.times.factor = nudged(self.times.factor, measured / self._expected, 0.2)
+            self.times.factor = nudged(self.times.factor, measured / self._expected, PREFILL_WEIGHT)
         size = self._cache.size(int(keys[0]))
         self._expected = float(self.times.cpu_seconds(rows, size).sum())
         return self._prepare(keys, rows)

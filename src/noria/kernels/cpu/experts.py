@@ -12,7 +12,7 @@ from noria.formats.tensor_types import EXL2
 from noria.kernels.cpu import elementwise, operands, products
 from noria.kernels.cpu.jit import scheduler
 from noria.kernels.cpu.jit.compiler import Compiler
-from noria.kernels.cpu.scratch import operand_bytes
+from noria.kernels.cpu.scratch import operand_bytes, operand_row_bytes, widest_operand
 from noria.kernels.interface import SCALE_WORDS, ExpertJob, ExpertKind, Limits
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class ExpertSteps:
     def __init__(self, compiler: Compiler, limits: Limits, coded: int, floats: int) -> None:
         self._kernel, self._coded, self._floats = compiler.kernel, coded, floats
         self._compiler, self._to_permuted = compiler, sum(operand_bytes(limits))
-        self._row_bytes = [size // limits.rows for size in operand_bytes(limits)]
+        self._row_bytes = operand_row_bytes(widest_operand(limits))
         self._most = min(limits.rows, _MOST_TOGETHER)
         self._template = lru_cache(1024)(self._write)
 

@@ -11,6 +11,7 @@ from noria.base.errors import NoriaError
 from noria.kernels import mailbox
 from noria.kernels.cpu.experts import MARK
 from noria.kernels.requirements import c_compiler
+from noria.moe.miss_policy import PREFILL_WEIGHT
 from noria.moe.native.structures import Shared
 from noria.planning.layout import ALIGNMENT
 
@@ -30,7 +31,7 @@ _FUNCTIONS = {
 def worker_library() -> ctypes.CDLL:
     """The compiled worker. It takes under a second to build, so it is not kept on disk."""
     constants = {name: value for name, value in vars(mailbox).items() if name.isupper()}
-    constants |= {"ALIGNMENT": ALIGNMENT, "MARK": MARK}
+    constants |= {"ALIGNMENT": ALIGNMENT, "MARK": MARK, "PREFILL_WEIGHT": PREFILL_WEIGHT}
     command = [c_compiler() or "cc", *_FLAGS, *(f"-D{name}={n}" for name, n in constants.items())]
     try:
         with tempfile.TemporaryDirectory() as folder:

@@ -6,7 +6,6 @@
 #include "worker.h"
 
 #define JOB_NUMBERS 7
-#define TIMING_WEIGHT 0.2
 
 /* The argument of the exported functions. */
 typedef struct {
@@ -119,7 +118,7 @@ EXPORT void multiply_share(const Call *call) {
     double start = seconds_now();
     if (worker->layer_ended_at) {
         double ratio = (start - worker->layer_ended_at) / prefill->between_shares;
-        prefill->between_shares = nudged(prefill->between_shares, ratio, TIMING_WEIGHT);
+        prefill->between_shares = nudged(prefill->between_shares, ratio, PREFILL_WEIGHT);
     }
     if (!*prefill->job_count) {
         /* A CPU that was busy once is tried again. */
@@ -128,7 +127,7 @@ EXPORT void multiply_share(const Call *call) {
     }
     prefill->multiply(prefill->arguments[call->layer]);
     double ratio = (seconds_now() - start) / worker->share_seconds;
-    prefill->factor = nudged(prefill->factor, ratio, TIMING_WEIGHT);
+    prefill->factor = nudged(prefill->factor, ratio, PREFILL_WEIGHT);
 }
 
 /* The device and the CPU have both multiplied their experts. */

@@ -1,5 +1,5 @@
 /* The native worker that serves a GPU's missed experts. structures.py mirrors the first types,
- * and library.py defines the constants of the mailbox, ALIGNMENT and MARK. */
+ * and library.py defines the constants of the mailbox, ALIGNMENT, MARK and PREFILL_WEIGHT. */
 
 #include <pthread.h>
 #include <stdbool.h>
