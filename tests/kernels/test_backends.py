@@ -1,5 +1,8 @@
 """The contract of `Backend`, against the `gguf` package and float64 arithmetic."""
 
+from dataclasses import replace
+from functools import partial
+
 import gguf
 import numpy as np
 import pytest
@@ -8,7 +11,6 @@ from support.blocks import random_matrix
 
 from noria.formats.reading import dequantised
 from noria.formats.tensor_types import TYPES
-from noria.kernels.codebooks import GRID_TYPES
 from noria.kernels.interface import (
     PAGE_TOKENS,
     Addends,
@@ -132,16 +134,31 @@ def test_product_of_every_type(rig, type_name, rows):
     assert errors.max() < rig.tolerance * values.norm()
 
 
-@pytest.mark.parametrize("warps", [2, 8])
-@pytest.mark.parametrize("type_name", [*GRID_TYPES, "Q3_K"])
-def test_one_row_in_tiles_whose_warps_share_a_grid(type_name, warps, monkeypatch):
-    """Five blocks leave the second turn part empty, and every other row off a word's boundary."""
-    monkeypatch.setattr(tiles, "one_row", lambda *sizes: tiles.OneRowTile(4 * warps, 32, warps))
-    rig = Rig("triton")
-    matrix, values = random_matrix(type_name, 4 * warps - 1, 1280, device=rig.device)
-    x, out = randn(1, 1280), rig.poisoned(1, matrix.outputs)
-    rig.backend.multiply(rig.backend.operand(x.to(rig.device)), [matrix], out)
-    assert_near(out, x.double() @ values.T, 1e-4)
+@pytest.mark.parametrize("has_experts", [False, True])
+@pytest.mark.parametrize("type_name", tiles.TALL_TYPES)
+def test_one_row_in_tall_strips(type_name, has_experts):
+    """Five blocks leave the second turn part empty, and every other row off a word's boundary.
+
+    No matrix ends with a whole strip, and some warps have none in the last round.
+    """
+    from noria.kernels.triton.backend import TritonBackend
+
+    device = Rig("triton").device
+    limits = LIMITS if has_experts else replace(LIMITS, used_experts=0)
+    backend = TritonBackend(limits, device, tiles.Card(1, (tiles.Method(1, False, False),)))
+    shapes = [(37, 9, 11), (113, 30, 57), (195,)] if device.type == "cuda" else [(19, 9)]
+    for counts in shapes:
+        inputs = 1280 if len(counts) > 1 else 2048
+        pairs = [random_matrix(type_name, n, inputs, n, device) for n in counts]
+        x, before = randn(1, inputs), randn(1, sum(counts) + 32, seed=1)
+        out, matrices = before.to(device, copy=True), [matrix for matrix, _ in pairs]
+        operand = backend.operand(x.to(device))
+        work = partial(backend.multiply, operand, matrices, out[:, :-32], scale=0.5, add=True)
+        assert [each.kernel.fn.__name__ for each in backend.rehearse(work)] == ["tall_one_row"]
+        work()
+        product = x.double() @ torch.cat([values for _, values in pairs]).T
+        assert_near(out[:, :-32], before[:, :-32] + 0.5 * product, 1e-4)
+        assert torch.equal(out[:, -32:].cpu(), before[:, -32:])
 
 
 @pytest.mark.parametrize("rows", [1, 2, 12, 37, 70])
@@ -271,6 +288,7 @@ def test_norm_and_add_in_place(rig):
     [
         (1, [1, 1], "Q4_0 Q4_0 Q8_0", False),
         (1, [1, 1, 1], "MXFP4 F16 MXFP4", True),
+        (1, [1], "IQ2_XS IQ2_XS Q3_K", True),
         (3, [3, 1], "Q4_0 Q4_0 Q8_0", True),
         (80, [33, 1], "Q8_0 Q8_0 Q8_0", False),
         (1, [1, 1], "F8_E4M3 F8_E4M3 NVFP4", False),
@@ -281,7 +299,8 @@ def test_norm_and_add_in_place(rig):
 def test_experts_and_their_sum(rig, rows, counts, types, biased, monkeypatch, huge=False):
     if rig.device.type == "cpu":  # The interpreter takes long over each program.
         monkeypatch.setattr(tiles, "one_row", lambda *sizes: tiles.OneRowTile(32, 32))
-    width, hidden, device = 32, 64, rig.device
+    width, hidden = (256, 256) if "Q3_K" in types else (32, 64)
+    device = rig.device
     activation, types = "clamped_swiglu" if biased else "silu", types.split()
     scaled = "NVFP4" in types
     kind = ExpertKind(tuple(map(TYPES.get, types)), width, hidden, activation, biased, 0.5, scaled)

@@ -1,5 +1,7 @@
 """The fixed value tables that the IQ and FP4 types index, as the `gguf` package gives them."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,29 @@ _NIBBLE_VALUES = {"IQ4_NL": "IQ4_NL", "IQ4_XS": "IQ4_NL", "MXFP4": "MXFP4", "NVF
 _FIRST_SIGN_BITS = {"IQ2_XXS": 0, "IQ2_XS": 1}
 """Where seven signs start in the byte by which the GPU looks them up."""
 _IQ3_ZEROS = {"IQ3_XXS": 128, "IQ3_S": 15}
+
+
+class Widening(NamedTuple):
+    """How the GPU makes a word of a 16-bit entry: it multiplies, and keeps the bits of a mask."""
+
+    factor: int
+    mask: int
+
+    def entries_for(self, words: NDArray[np.uint32]) -> NDArray[np.uint16]:
+        """The entries that widen to these words. Products have carries, so all are tried."""
+        widened = np.arange(1 << 16) * self.factor & self.mask
+        found, entries = np.unique(widened, return_index=True)
+        places = np.searchsorted(found, words)
+        assert np.array_equal(found[places], words)
+        return np.array(entries[places], np.uint16)
+
+
+WIDENINGS = {
+    "IQ1_S": Widening(0x8008, 0x78787878),
+    "IQ1_M": Widening(0x8008, 0x78787878),
+    "IQ2_S": Widening(0x4001, 0x33333333),
+    "IQ3_S": Widening(0x2002, 0x1E1E1E1E),
+}
 
 
 def codebook(type_name: str) -> NDArray[np.int8]:
@@ -24,13 +49,14 @@ def codebook(type_name: str) -> NDArray[np.int8]:
 
 
 def packed_codebook(type_name: str) -> NDArray[np.uint8]:
-    """A type's lookup table as the GPU reads it, with four bytes for each entry of a grid.
+    """A type's lookup table as the GPU reads it. A grid's entry is, or widens to, these four bytes:
 
     - IQ1: byte `i` has weight `i`, plus 1, from bit 3, and weight `i + 4` likewise from bit 5.
     - IQ2: a nibble for each weight, with 0, 1 or 2 for its size. Where a type stores seven signs
-      for eight weights, entry `n` also has all eight for the byte `n`, in bit 2 of its nibbles.
+      for eight weights, row `n` also has all eight for the byte `n`, in bit 2 of its nibbles.
     - IQ3: the codes of four positive weights.
-    - 4 bits: the sizes of the 16 values.
+
+    Row `n` has the entries `n`, `n + 256` and so on. A 4-bit type has the sizes of its 16 values.
     """
     values = codebook(type_name).astype(np.int64)
     if type_name in ("IQ1_S", "IQ1_M"):
@@ -38,9 +64,15 @@ def packed_codebook(type_name: str) -> NDArray[np.uint8]:
     elif type_name.startswith("IQ2"):
         nibbles = np.searchsorted(np.unique(values), values)
         if type_name in _FIRST_SIGN_BITS:
-            seven = (np.arange(256)[:, None] >> (_FIRST_SIGN_BITS[type_name] + np.arange(7))) & 1
-            nibbles[:256] |= np.column_stack([seven, seven.sum(1) % 2]) << 2
+            rows = np.arange(len(values))[:, None] % 256
+            seven = (rows >> (_FIRST_SIGN_BITS[type_name] + np.arange(7))) & 1
+            nibbles |= np.column_stack([seven, seven.sum(1) % 2]) << 2
         packed = nibbles[:, 0::2] | (nibbles[:, 1::2] << 4)
     else:
         packed = np.abs(values) + _IQ3_ZEROS.get(type_name, 0)
-    return np.array(packed, np.uint8).ravel()
+    table = np.array(packed, np.uint8).ravel()
+    if type_name not in GRID_TYPES:
+        return table
+    words, widening = table.view(np.uint32), WIDENINGS.get(type_name)
+    entries = widening.entries_for(words) if widening else words
+    return entries.reshape(-1, 256).T.ravel().view(np.uint8)

@@ -72,7 +72,7 @@ def work(backend):
         backend.lookup(Matrix(x, kind, 16, 8192), numbers[0], 1.0, x[:4])
         for rows in (1, 8, 16, 1024):
             multiply(kind, rows, 1024, 8192)
-    for name in ("IQ2_XXS", "IQ1_S"):  # Their grids go to shared memory, with copies and without.
+    for name in ("IQ2_XS", "IQ1_S", "Q3_K"):  # In tall strips, with grids of words and of shorts.
         multiply(TYPES[name], 1, 57344, 8192)
     for rows in (32, 256):
         for outputs, inputs in ((57344, 8192), (8192, 28672), (2048, 2048), (576, 576)):
@@ -91,8 +91,10 @@ def work(backend):
             Addends(x, one, one, one.astype(np.float32)),
         )
     permuting = ExpertKind((EXL2,) * 3, 2048, 768, "silu", False, 1.0)
+    tall = ExpertKind((TYPES["IQ3_S"],) * 3, 2048, 768, "silu", True, 1.0)
     addends = Addends(x, one, one, one.astype(np.float32))
-    backend.experts(x[:1], one, [(0, 0, 0, 0, 0, 0, 1)], permuting, x.view(-1), addends)
+    for each in (permuting, tall):
+        backend.experts(x[:1], one, [(0, 0, 0, 0, 0, 0, 1)], each, x.view(-1), addends)
     table, router = numbers.long(), backend.device_router
     mailbox = Mailbox(table, table, x, table, table, takes_rows=True)
     for rows in (1, 8):
@@ -183,7 +185,7 @@ def qwen4_work(backend, x, rows):
 
 
 def tensor_core_layouts(ir):
-    """The layouts of the tensors on which `mma` instructions run."""
+    """The layouts of the tensors on which `mma` instructions and shuffles run."""
     lines = ir.splitlines()
     names = {name for line in lines if ".sync." in line for name in re.findall(r"#\w+(?=>)", line)}
     return [line.split(" = ", 1)[1] for line in lines if line.split(" ")[0] in names]

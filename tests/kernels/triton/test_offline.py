@@ -23,17 +23,19 @@ from noria.kernels.triton import (
     records,
     routing,
     streams,
+    tall,
     trees,
     worklists,
 )
 
 MODULES = (
     adapters, attention, delta_net, elementwise, experts, indexer, misses, operands, products,
-    records, routing, streams, trees, worklists,
+    records, routing, streams, tall, trees, worklists,
 )  # fmt: skip
 CALLED_BY_KERNELS = {
     "emit", "finite_size", "fp16_scale", "read_plain", "one_row_tile", "many_rows_tile",
-    "permute", "index_at", "record_at",
+    "permute", "index_at", "record_at", "choose_matrix", "load_shorts", "add_group", "locate_rows",
+    "prefetch_turn", "strip_sums",
 }  # fmt: skip
 
 
@@ -68,6 +70,9 @@ def test_every_kernel_compiles_for_an_rtx_3090(monkeypatch):
     for kernel in (each for each in kernels if each["name"] == "many_rows"):
         (layout,) = kernel["layouts"]
         assert "sizePerThread = [1, 1, 1, 1], threadsPerWarp = [1, 1, 1, 32]" in layout
+    for kernel in (each for each in kernels if each["name"] == "tall_one_row"):
+        (layout,) = kernel["layouts"]
+        assert "sizePerThread = [1, 1], threadsPerWarp = [1, 32]" in layout
 
 
 def test_a_second_run_finds_what_the_first_compiled():

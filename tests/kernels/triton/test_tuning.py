@@ -1,6 +1,8 @@
 import pytest
 
 from noria import NoriaWarning
+from noria.formats.tensor_types import TYPES
+from noria.kernels.triton import tiles
 from noria.kernels.triton.tiles import Card, Method
 from noria.kernels.triton.tuning import TRIED_ROWS, choose_methods, remembered
 
@@ -40,3 +42,22 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(NoriaWarning, match="measured again"):
         assert remembered(tmp_path / "file/b.json", lambda: (Method(1, True, False),))[0].expands
+
+
+@pytest.mark.parametrize("multiprocessors", [28, 82, 132, 170])
+@pytest.mark.parametrize("outputs", [(57_344,), (8192, 1024, 1024), (8192, 9), (768,) * 16])
+def test_tall_strips_cover_their_matrices_and_fit_in_each(multiprocessors, outputs):
+    card = Card(multiprocessors, ())
+    alone, shared = (tiles.tall(card, outputs, TYPES["IQ2_S"], each) for each in (False, True))
+    height = tiles.STRIP_WARPS * alone.rows
+    assert height <= min(outputs) and alone.rows * alone.prefetches <= 32
+    assert alone.strips == sum(-(-count // height) for count in outputs)
+    assert alone.programs <= multiprocessors
+    assert shared.programs * shared.warps >= shared.strips * tiles.STRIP_WARPS
+
+
+@pytest.mark.parametrize(
+    ("name", "outputs"), [("Q4_K", [8192]), ("Q3_K", [8192, 7]), ("Q3_K", [64])]
+)
+def test_other_types_and_small_matrices_are_not_cut_into_tall_strips(name, outputs):
+    assert tiles.tall(Card(82, ()), outputs, TYPES[name], has_experts=False) is None

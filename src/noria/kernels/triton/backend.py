@@ -35,6 +35,7 @@ from noria.kernels.triton import (
     operands,
     products,
     routing,
+    tall,
     tiles,
     trees,
     worklists,
@@ -72,7 +73,7 @@ class TritonBackend:
         settle_cache_keys(
             decoders, products, operands, attention, elementwise, experts, routing, delta_net
         )
-        settle_cache_keys(adapters, worklists, misses, trees)
+        settle_cache_keys(tall, adapters, worklists, misses, trees)
         self._card, self._launch = card, Launcher(device)
         self.qwen4, self.tree_kernels = TritonQwen4(self._launch, card), TritonTrees(self._launch)
         sizes = scratch_sizes(limits)
@@ -316,11 +317,18 @@ class TritonBackend:
     ) -> None:
         kind, absent = matrices[0].type, [0] * (3 - len(matrices))
         counts = [matrix.outputs for matrix in matrices]
-        common = (
-            *(matrix.data.data_ptr() for matrix in matrices), *absent, *counts, *absent,
-            *self._launch.matrix_layout(matrices[0]), out, scale, int(add),
-        )  # fmt: skip
-        if x.form == _SHORTS:
+        abc = (*(matrix.data.data_ptr() for matrix in matrices), *absent, *counts, *absent)
+        lut, *row = self._launch.matrix_layout(matrices[0])
+        common = (*abc, lut, *row, out, scale, int(add))
+        is_one_row = x.form == _SHORTS
+        if is_one_row and (cut := tiles.tall(self._card, counts, kind, bool(self._grouped))):
+            self._launch(
+                tall.tall_one_row, (cut.programs,), *abc, lut, cut.strips, out, scale, int(add),
+                *x.buffers, *DECODERS[kind.name], cut.rows, *row, cut.prefetches, cut.warps,
+                num_warps=cut.warps, maxnreg=tiles.TALL_REGISTERS,
+            )  # fmt: skip
+            return
+        if is_one_row:
             one = tiles.one_row(self._card, sum(counts), x.width, kind)
             self._launch(
                 products.one_row, (sum(math.ceil(count / one.rows) for count in counts),),

@@ -1,7 +1,8 @@
 """One decoder for each tensor type. Those of the types with a grid are in `grids.py`.
 
 `decoder(row, group, lut)` decodes weights `32 * group` to `32 * group + 31` of the matrix row at
-the address `row`; `lut` is the address of the type's `packed_codebook`.
+the address `row`; `lut` is the address of the type's `packed_codebook`. The types in
+`tiles.TALL_TYPES` also take a `Spaced` address, and a grid in shared memory.
 It returns `(codes, scales, mins)`:
 
     weight = (code - zero) * scale - min
@@ -24,10 +25,15 @@ from noria.kernels.triton.blocks import (
     PAIRS,
     SIGNS,
     Group,
+    Spaced,
+    half_at,
     locate,
+    locate_spaced,
     scaled,
+    short_at,
     spread_bits,
     spread_pairs,
+    words_at,
 )
 from noria.kernels.triton.grids import iq1_m, iq1_s, iq2_s, iq2_xs, iq2_xxs, iq3_s, iq3_xxs
 from noria.kernels.triton.words import (
@@ -40,6 +46,7 @@ from noria.kernels.triton.words import (
     load_short,
     load_words,
     pick_bytes,
+    window,
 )
 
 ENTRY_BYTES = constexpr(EXL2_ENTRY_BYTES)
@@ -188,23 +195,25 @@ def q2_k(row: tensor, group: tensor, lut: tensor) -> Group:
 # | 32 bytes: third bit of each group | 64 bytes as in Q2_K |
 # | 8 bytes: low nibbles of 16 scales | 4 bytes: their high pairs | d |
 @triton.jit
-def q3_k(row: tensor, group: tensor, lut: tensor) -> Group:
+def q3_k(row: "tensor | Spaced", group: tensor, lut: tensor) -> Group:
     """Decode a group of Q3_K weights."""
-    block, sub = locate(row, group, 110)
-    # The two planes of bits are joined first, and then aligned together.
-    start, bits = block & -8, block.to(tl.uint32) * 8
-    high, low = load_words(start, 10, 8), load_words(start + (sub >> 2) * 32 + 32, 10, 8)
+    block, sub = locate_spaced(row, group, 110)
+    # Each third bit is first put above its pair. One shift then aligns the words and the codes.
+    start, pair_bit = (block[0] & -8, block[1]), (sub & 3).to(tl.uint32) * 2
+    high, low = words_at(start, 0, 10, 8), words_at(start, (sub >> 2) * 32 + 32, 10, 8)
+    bits, pairs_mask = block[0].to(tl.uint32) * 8 + pair_bit, tl.cast(PAIRS, tl.uint32) << pair_bit
     joined, cover, codes = (), (), ()
     for i in tl.static_range(10):
-        joined += (blend(low[i] >> ((sub & 3) * 2), funnel(high[i], high[i], sub + 30), PAIRS),)
+        thirds = window(high[i - 1 if i else 0], high[i], sub + 30 - pair_bit)
+        joined += (blend(low[i], thirds, pairs_mask),)
     for i in tl.static_range(9):
         cover += (tl.where((bits & 32) != 0, joined[i + 1], joined[i]),)
     for i in tl.static_range(8):
         codes += (funnel(cover[i], cover[i + 1], bits) & 0x07070707,)
-    nibbles = load_short(block + (sub & 3) * 2 + 96) >> (sub & 4)
-    pairs = load_short(block + (sub & 1) * 2 + 104) >> (sub & 6)
-    both, d = blend(nibbles, pairs << 4, NIBBLES), half(load_short(block + 108))
-    return codes, (scaled(d, both & 0x3F, 1.0, -32.0), scaled(d, both & 0x3F00, 1 / 256, -32.0)), ()
+    nibbles = short_at(block, (sub & 3) * 2 + 96) >> (sub & 4)
+    pairs = short_at(block, (sub & 1) * 2 + 104) >> (sub & 6)
+    both, d = blend(nibbles, pairs << 4, NIBBLES), half_at(block, 108)
+    return codes, (scaled(d, both, 0x3F, 1.0, -32.0), scaled(d, both, 0x3F00, 1 / 256, -32.0)), ()
 
 
 # | d | dmin | scales 0-3 | mins 0-3 | low nibbles of scales and mins 4-7 |

@@ -15,9 +15,11 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from noria.kernels.interface import SCALE_WORDS
+from noria.kernels.triton.grids import staged_grid
 from noria.kernels.triton.operands import emit, permute, read_plain
 from noria.kernels.triton.products import many_rows_tile, one_row_tile
-from noria.kernels.triton.words import Words
+from noria.kernels.triton.tall import STRIP_WARPS, locate_rows, prefetch_turn, strip_sums
+from noria.kernels.triton.words import Words, load_words, store_float
 
 LINE, _SCALE_WORDS = constexpr(8), constexpr(SCALE_WORDS)
 DOWN, BIASES, RESULTS, FIRST, COUNT = (constexpr(column) for column in range(2, 7))
@@ -94,6 +96,35 @@ def one_row(
         shorts + tile * groups * 32, factors + tile * groups * 4, biases,
         DECODE, ZERO, BIASED, TILE, LANES,
     )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED[:5])
+def tall_one_row(
+    worklist: tensor, first_role: tensor, gate_up: tl.int64, ffn_dim: tensor, outputs: tensor,
+    lut: tl.int64, shorts: tensor, factors: tensor,
+    DECODE: constexpr, ZERO: constexpr, BIASED: constexpr, SCALED: constexpr,
+    ROWS: constexpr, ROW_BYTES: constexpr, GROUPS: constexpr, PREFETCHES: constexpr,
+    WARPS: constexpr,
+) -> None:  # fmt: skip
+    """As `one_row`, in the strips of `tall.py`. Each warp takes part in one strip."""
+    tile = tl.program_id(2)
+    if tl.load(worklist + tile * LINE + COUNT) == 0:
+        return
+    role = first_role + tl.program_id(1)
+    matrix, scale, biases, out = _task(worklist + tile * LINE, role, tile, gate_up, ffn_dim, SCALED)
+    lane, warp = tl.arange(0, 32)[None, :], tl.arange(0, WARPS)[:, None]
+    first = (tl.program_id(0) * WARPS + warp) // STRIP_WARPS * STRIP_WARPS * ROWS
+    top, rows, stores = locate_rows(matrix, outputs, first, warp, lane, ROWS, ROW_BYTES)
+    prefetch_turn(top, 0, lane, ROWS, ROW_BYTES, GROUPS, PREFETCHES)
+    sums = scale * strip_sums(
+        top, top, lane, staged_grid(lut, lane, DECODE),
+        shorts + tile * GROUPS * 32, factors + tile * GROUPS * 4,
+        DECODE, ZERO, ROWS, ROW_BYTES, GROUPS, PREFETCHES,
+    )  # fmt: skip
+    if BIASED:
+        bias = load_words(biases.to(tl.int64) + tl.where(stores, rows, 0) * 4, 1, 4)[0]
+        sums += bias.to(tl.float32, bitcast=True)
+    store_float(out.to(tl.int64) + rows * 4, sums, stores, 0)
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)

@@ -1,22 +1,29 @@
 """Decoders of the IQ1, IQ2 and IQ3 types, whose weights are entries of a grid.
 
-`packed_codebook` gives each entry one word, in the form that its decoder can use most directly.
+`packed_codebook` stores each entry in the form that its decoder can use most directly: a word, or
+16 bits that one multiplication widens to that word.
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from noria.kernels.codebooks import WIDENINGS
 from noria.kernels.triton.blocks import (
     NIBBLES,
     ONES,
     Group,
-    locate,
+    Spaced,
+    byte_at,
+    half_at,
+    locate_spaced,
     scaled,
+    short_at,
     spread_bits,
     spread_pairs,
+    words_at,
 )
-from noria.kernels.triton.tables import Table, look_up, staged
+from noria.kernels.triton.tables import Table, look_up, row_word, staged
 from noria.kernels.triton.words import (
     Words,
     blend,
@@ -25,9 +32,6 @@ from noria.kernels.triton.words import (
     count_ones,
     funnel,
     half,
-    load_byte,
-    load_short,
-    load_words,
     pick_bytes,
 )
 
@@ -35,22 +39,26 @@ _SEVEN_APART = constexpr(0x00204081)
 """Times seven bits, this puts bits 0, 4, 1, 5, 2, 6 and 3 at the bottom of successive nibbles."""
 _NINE_APART = constexpr(0x08040201)
 """Times a byte, this puts bits 3, 7, 2, 6, 1, 5, 0 and 4 at the top of successive nibbles."""
+_WIDEN_IQ1, _WIDEN_IQ2_S, _WIDEN_IQ3_S = (
+    constexpr(WIDENINGS[name].factor) for name in ("IQ1_S", "IQ2_S", "IQ3_S")
+)
 
 
 @triton.jit
-def _two_shorts(address: tensor) -> Words:
-    """Four bytes from an even address. That takes fewer instructions than aligning a word."""
-    return load_short(address), load_short(address + 2)
+def _two_shorts(block: "Spaced", place: tensor) -> Words:
+    """Four bytes from an even place. That takes fewer instructions than aligning a word."""
+    moved = block[0] + place, block[1]
+    return short_at(moved, 0), short_at(moved, 2)
 
 
 @triton.jit
-def _wide_entries(lut: "Table", low: "Words", high: tensor) -> Words:
+def _short_entries(lut: "Table", low: "Words", high: tensor, ROW_BYTES: constexpr) -> Words:
     """Four entries. Their indices have a byte in `low`, a word or two shorts, and one in `high`."""
     first = pick_bytes(low[0], high, 0x5140)
     second = pick_bytes(low[len(low) - 1], high, 0x7362 if len(low) == 1 else 0x7160)
     return (
-        look_up(lut, first, 0, 16), look_up(lut, first, 1, 16),
-        look_up(lut, second, 0, 16), look_up(lut, second, 1, 16),
+        look_up(lut, first, 0, ROW_BYTES, 2), look_up(lut, first, 1, ROW_BYTES, 2),
+        look_up(lut, second, 0, ROW_BYTES, 2), look_up(lut, second, 1, ROW_BYTES, 2),
     )  # fmt: skip
 
 
@@ -59,60 +67,58 @@ def _iq2_codes(entry: tensor, signs: tensor, group: tensor) -> Words:
     """128 plus or minus 8, 25 or 43. A nibble has its size in `entry`, and bit 2 in `signs`."""
     # The top byte is never picked. A constant would be moved into a register before every use.
     positive, negative = 0xAB9988 | (group << 24), 0x556778
-    nibbles = blend(signs, entry, 0x44444444)
+    nibbles = blend(entry, signs, 0x33333333)
     return pick_bytes(positive, negative, nibbles), pick_bytes(positive, negative, nibbles >> 16)
 
 
 # | d | 8 x (4 grid indices | 4 x 7 signs, scale:4) |
 @triton.jit
-def iq2_xxs(row: tensor, group: tensor, lut: "Table") -> Group:
+def iq2_xxs(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     """Decode a group of IQ2_XXS weights. Their signs are looked up in the grid's spare bits."""
-    block, sub = locate(row, group, 66)
-    indices, rest = load_words(block + (sub * 8 + 2), 2, 2)
-    halves = blend(rest, rest << 2, 0x0000FFFF)
-    signs = blend(halves, halves << 1, 0x00FF00FF)
+    block, sub = locate_spaced(row, group, 66)
+    indices, rest = words_at(block, sub * 8 + 2, 2, 2)
     codes = ()
     for i in tl.static_range(4):
-        codes += _iq2_codes(look_up(lut, indices, i, 8), look_up(lut, signs, i, 8), group)
-    return codes, (scaled(half(load_short(block)), rest >> 28, 1 / 4, 1 / 8),), ()
+        codes += _iq2_codes(row_word(lut, indices, i, 4), row_word(lut, rest << i, i, 4), group)
+    return codes, (scaled(half_at(block, 0), rest >> 28, None, 1 / 4, 1 / 8),), ()
 
 
 # | d | 32 x (grid index:9, signs:7) | 16 x scale:4 |
 @triton.jit
-def iq2_xs(row: tensor, group: tensor, lut: "Table") -> Group:
+def iq2_xs(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     """Decode a group of IQ2_XS weights. Their signs are looked up in the grid's spare bits."""
-    block, sub = locate(row, group, 74)
-    words = load_words(block + (sub * 8 + 2), 2, 2)
+    block, sub = locate_spaced(row, group, 74)
+    words = words_at(block, sub * 8 + 2, 2, 2)
     codes = ()
     for i in tl.static_range(4):
-        entry = look_up(lut, words[i // 2] & 0x01FF01FF, i % 2, 16)
-        codes += _iq2_codes(entry, look_up(lut, words[i // 2], 1 + i % 2 * 2, 8), group)
-    d, both = half(load_short(block)), load_byte(block + sub + 66)
-    return codes, (scaled(d, both & 15, 1 / 4, 1 / 8), scaled(d, both & 240, 1 / 64, 1 / 8)), ()
+        entry = look_up(lut, words[i // 2] & 0x01FF01FF, i % 2, 8, 4)
+        codes += _iq2_codes(entry, row_word(lut, words[i // 2], 1 + i % 2 * 2, 8), group)
+    d, both = half_at(block, 0), byte_at(block, sub + 66)
+    return codes, (scaled(d, both, 15, 1 / 4, 1 / 8), scaled(d, both, 240, 1 / 64, 1 / 8)), ()
 
 
 # | d | 32 grid indices | 256 signs | 32 x two more index bits | 16 x scale:4 |
 @triton.jit
-def iq2_s(row: tensor, group: tensor, lut: "Table") -> Group:
+def iq2_s(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     """Decode a group of IQ2_S weights."""
-    block, sub = locate(row, group, 82)
-    low, signs = _two_shorts(block + sub * 4 + 2), _two_shorts(block + sub * 4 + 34)
-    entries = _wide_entries(lut, low, spread_pairs(load_byte(block + sub + 66)))
-    codes = ()
+    block, sub = locate_spaced(row, group, 82)
+    low, signs = _two_shorts(block, sub * 4 + 2), _two_shorts(block, sub * 4 + 34)
+    entries = _short_entries(lut, low, spread_pairs(byte_at(block, sub + 66)), 8)
+    codes, pair_signs = (), 0x44400400 | (sub & 3)  # Not a constant, as in `_iq2_codes`.
     for i in tl.static_range(4):
         nibbles = pick_bytes(signs[i // 2], signs[i // 2] >> 4, 0x5140)
         pairs = (blend(nibbles, nibbles << 2, NIBBLES) & 0x33333333) >> (i % 2 * 16)
-        codes += _iq2_codes(entries[i], pick_bytes(0x44400400, 0, pairs), group)
-    d, both = half(load_short(block)), load_byte(block + sub + 74)
-    return codes, (scaled(d, both & 15, 1 / 4, 1 / 8), scaled(d, both & 240, 1 / 64, 1 / 8)), ()
+        codes += _iq2_codes(entries[i] * _WIDEN_IQ2_S, pick_bytes(pair_signs, 0, pairs), group)
+    d, both = half_at(block, 0), byte_at(block, sub + 74)
+    return codes, (scaled(d, both, 15, 1 / 4, 1 / 8), scaled(d, both, 240, 1 / 64, 1 / 8)), ()
 
 
 # | d | 64 grid indices | 8 x (4 x 7 signs, scale:4) |
 @triton.jit
-def iq3_xxs(row: tensor, group: tensor, lut: "Table") -> Group:
+def iq3_xxs(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     """Decode a group of IQ3_XXS weights. An eighth sign makes the number of negatives even."""
-    block, sub = locate(row, group, 98)
-    low, halves = load_words(block + (sub * 8 + 2), 2, 2), _two_shorts(block + sub * 4 + 66)
+    block, sub = locate_spaced(row, group, 98)
+    low, halves = words_at(block, sub * 8 + 2, 2, 2), _two_shorts(block, sub * 4 + 66)
     rest = pick_bytes(halves[0], halves[1], 0x5410)
     codes = ()
     for i in tl.static_range(8):
@@ -123,79 +129,77 @@ def iq3_xxs(row: tensor, group: tensor, lut: "Table") -> Group:
             signs = funnel(
                 seven * (_SEVEN_APART << 4), count_ones(seven), tl.full((), 1, tl.uint32)
             )
-        entry = look_up(lut, low[i // 4], i % 4, 8)
+        entry = row_word(lut, low[i // 4], i % 4, 4)
         codes += (entry - 2 * common_bits(entry, pick_bytes(signs, 0, 0xBA98), 0x7F7F7F7F),)
-    return codes, (scaled(half(load_short(block)), rest >> 28, 1 / 2, 1 / 4),), ()
+    return codes, (scaled(half_at(block, 0), rest >> 28, None, 1 / 2, 1 / 4),), ()
 
 
 # | d | 64 grid indices | their ninth bits | 256 signs | 8 x scale:4 |
 @triton.jit
-def iq3_s(row: tensor, group: tensor, lut: "Table") -> Group:
+def iq3_s(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     """Decode a group of IQ3_S weights. Codes are even, so flipping four bits negates a weight."""
-    block, sub = locate(row, group, 110)
-    low, signs = load_words(block + (sub * 8 + 2), 2, 2), _two_shorts(block + sub * 4 + 74)
-    high = load_byte(block + sub + 66)
-    entries = _wide_entries(lut, low[:1], spread_bits(high))
-    entries += _wide_entries(lut, low[1:], spread_bits(high >> 4))
+    block, sub = locate_spaced(row, group, 110)
+    low, signs = words_at(block, sub * 8 + 2, 2, 2), _two_shorts(block, sub * 4 + 74)
+    high = byte_at(block, sub + 66)
+    entries = _short_entries(lut, low[:1], spread_bits(high), 4)
+    entries += _short_entries(lut, low[1:], spread_bits(high >> 4), 4)
     codes = ()
     for i in tl.static_range(8):
         tops = byte_of(signs[i // 4], i // 2 % 2) * (_NINE_APART << (4 - i % 2 * 4))
-        codes += (entries[i] ^ (pick_bytes(tops, 0, 0x89AB) & 0x1E1E1E1E),)
-    scale = (load_byte(block + (sub >> 1) + 106) >> ((sub & 1) * 4)) & 15
-    return codes, (scaled(half(load_short(block)), scale, 2.0, 1.0),), ()
+        codes += (((entries[i] * _WIDEN_IQ3_S) ^ pick_bytes(tops, 0, 0x89AB)) & 0x1E1E1E1E,)
+    scale = byte_at(block, (sub >> 1) + 106) >> ((sub & 1) * 4)
+    return codes, (scaled(half_at(block, 0), scale, 15, 2.0, 1.0),), ()
 
 
 @triton.jit
 def _shifted_ternary(entry: tensor, step: tensor) -> Words:
     """Eight of -1, 0 and 1, moved by an eighth; in eighths, plus 9. `step` is 2 for upwards."""
-    return (entry & 0x18181818) | step, ((entry >> 2) & 0x18181818) | step
+    return (entry * _WIDEN_IQ1 & 0x18181818) | step, (entry * (_WIDEN_IQ1 >> 2) & 0x18181818) | step
 
 
 # | d | 32 grid indices | 8 x (4 x three more index bits, scale:3, direction:1) |
 @triton.jit
-def iq1_s(row: tensor, group: tensor, lut: "Table") -> Group:
+def iq1_s(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     """Decode a group of IQ1_S weights."""
-    block, sub = locate(row, group, 50)
-    low, rest = _two_shorts(block + sub * 4 + 2), load_short(block + sub * 2 + 34)
+    block, sub = locate_spaced(row, group, 50)
+    low, rest = _two_shorts(block, sub * 4 + 2), short_at(block, sub * 2 + 34)
     halves = pick_bytes(rest, rest >> 6, 0x5410)
-    entries = _wide_entries(lut, low, blend(halves, halves << 5, 0x00FF00FF) & 0x07070707)
+    entries = _short_entries(lut, low, blend(halves, halves << 5, 0x00FF00FF) & 0x07070707, 16)
     step = ~pick_bytes(rest, 0, 0x9999) & (2 * ONES)
     codes = ()
     for i in tl.static_range(4):
         codes += _shifted_ternary(entries[i], step)
-    return codes, (scaled(half(load_short(block)), rest & 0x7000, 1 / 16384, 1 / 8),), ()
+    return codes, (scaled(half_at(block, 0), rest, 0x7000, 1 / 16384, 1 / 8),), ()
 
 
 # | 32 grid indices | 32 x (three more index bits, direction:1) |
 # | 4 x (4 x scale:3, a nibble of d) |
 @triton.jit
-def iq1_m(row: tensor, group: tensor, lut: "Table") -> Group:
+def iq1_m(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     """Decode a group of IQ1_M weights."""
-    block, sub = locate(row, group, 56)
-    low, rest = load_words(block + sub * 4, 1, 4)[0], load_short(block + sub * 2 + 32)
+    block, sub = locate_spaced(row, group, 56)
+    low, rest = words_at(block, sub * 4, 1, 4), short_at(block, sub * 2 + 32)
     nibbles = pick_bytes(rest, rest >> 4, 0x5140)
-    entries, steps = _wide_entries(lut, (low,), nibbles & 0x07070707), ~(nibbles >> 2) & (2 * ONES)
-    codes = ()
+    entries = _short_entries(lut, low, nibbles & 0x07070707, 16)
+    codes, steps = (), blend(0, 2 * ONES, nibbles >> 2)
     for i in tl.static_range(4):
         codes += _shifted_ternary(entries[i], pick_bytes(steps, 0, 0x1111 * i))
-    a, b = load_words(block + 48, 2, 8)
+    a, b = words_at(block, 48, 2, 8)
     tops = pick_bytes(a, b, 0x7531)
     d = half(pick_bytes(blend(tops >> 4, tops >> 8, NIBBLES), 0, 0x20))
     both = pick_bytes(a, b, (sub >> 1) * 0x22 + 0x10) >> ((sub & 1) * 6)
-    return codes, (scaled(d, both & 7, 1 / 4, 1 / 8), scaled(d, both & 56, 1 / 32, 1 / 8)), ()
+    return codes, (scaled(d, both, 7, 1 / 4, 1 / 8), scaled(d, both, 56, 1 / 32, 1 / 8)), ()
 
 
 @triton.jit
-def staged_grid(lut: tensor, lane: tensor, DECODE: constexpr, ROOM_BYTES: constexpr) -> Table:
-    """What `DECODE` should take for `lut`: its grid in shared memory, if it has one that fits."""
-    if iq2_xxs == DECODE or iq3_xxs == DECODE:
-        table = staged(lut, lane, 256, ROOM_BYTES)
-    elif iq2_xs == DECODE or iq3_s == DECODE:
-        table = staged(lut, lane, 512, ROOM_BYTES)
-    elif iq2_s == DECODE:
-        table = staged(lut, lane, 1024, ROOM_BYTES)
+def staged_grid(lut: tensor, lane: tensor, DECODE: constexpr) -> Table:
+    """What `DECODE` should take for `lut`: its grid in shared memory, if it has one."""
+    if iq2_xxs == DECODE or iq3_xxs == DECODE or iq3_s == DECODE:
+        table = staged(lut, lane, 4)
+    elif iq2_xs == DECODE or iq2_s == DECODE:
+        table = staged(lut, lane, 8)
     elif iq1_s == DECODE or iq1_m == DECODE:
-        table = staged(lut, lane, 2048, ROOM_BYTES)
+        table = staged(lut, lane, 16)
     else:
         table = lut
     return table

@@ -164,9 +164,10 @@ class GroupedProducts:
 
         def product(roles: Sequence[int], outputs: int, inputs: int) -> None:
             type = kind.types[roles[0]]
-            layout = self._launch.layout(type, inputs)
+            lut, *row = self._launch.layout(type, inputs)
             constants = (*DECODERS[type.name], kind.has_biases, kind.has_scales)
-            common = (self.worklist, roles[0], gate_up.data_ptr(), ffn_dim, outputs, *layout)
+            task = (self.worklist, roles[0], gate_up.data_ptr(), ffn_dim, outputs)
+            common = (*task, lut, *row)
             own = self.operand
             if type == EXL2:
                 own = OperandBuffers.within(self._permuted, is_int8=int8)
@@ -175,6 +176,15 @@ class GroupedProducts:
                     self._extra, inputs, None if int8 else own.values, own.extra, form, int8,
                     _BLOCK, tokens,
                 )  # fmt: skip
+            chosen = [outputs] * len(roles) * self._used
+            if tokens == 1 and (cut := tiles.tall(self._card, chosen, type, has_experts=True)):
+                programs = math.ceil(outputs / (cut.warps * cut.rows))
+                self._launch(
+                    experts.tall_one_row, (programs, len(roles), count), *task, lut, *own,
+                    *constants, cut.rows, *row, cut.prefetches, cut.warps,
+                    num_warps=cut.warps, maxnreg=tiles.TALL_REGISTERS,
+                )  # fmt: skip
+                return
             if tokens == 1:
                 one = tiles.one_row(self._card, 2 * outputs, inputs, type)
                 self._launch(

@@ -5,8 +5,8 @@ touch neighbouring bytes. A sum does not mind its order, so operands are interle
 `FORM` is one of:
 
 - `SHORTS`, for rows that each meet their own matrix: int16 `[rows, 4, groups, 8]`, scaled in
-  groups of 32. Beside it each group has four factors: its scale, and the sums of its first half,
-  its second half and all of it.
+  groups of 32. Beside it lie fp32 factors `[rows, 2, groups, 2]`: each group's scale and sum, and
+  then the sums of its two halves.
 - `ROWS`, for cuBLAS: fp16 `[rows, runs, 4, 4 groups, 8]`. A run is 128 inputs, and the last one is
   padded with zeros.
 - `OCTETS`, for tensor cores: the same with eight rows interleaved,
@@ -78,10 +78,10 @@ def _store(
         out, extra = out + row * width, extra + row * (width // 8)
         shorts = rounded.to(tl.int16).to(tl.float16, bitcast=True)
         tl.store(out + (at // 8 * (width // 32) + group) * 8 + at % 8, shorts, inside)
-        tl.store(extra + group * 4, scale, inside)
-        tl.store(extra + group * 4 + 1, low, inside)
-        tl.store(extra + group * 4 + 2, high, inside)
-        tl.store(extra + group * 4 + 3, low + high, inside)
+        tl.store(extra + group * 2, scale, inside)
+        tl.store(extra + group * 2 + 1, low + high, inside)
+        tl.store(extra + width // 16 + group * 2, low, inside)
+        tl.store(extra + width // 16 + group * 2 + 1, high, inside)
     elif out is not None:
         quarter = (row // FORM * runs + group // 4) * 4 + at // 8
         offset = ((quarter * FORM + row % FORM) * 4 + group % 4) * 8 + at % 8
@@ -245,7 +245,7 @@ def permute(
     group, at = columns // 32, columns % 32
     if FORM == SHORTS:
         shorts = tl.load(x + row * width + (at // 8 * (width // 32) + group) * 8 + at % 8)
-        scales = tl.load(factors + row * (width // 8) + group * 4)
+        scales = tl.load(factors + row * (width // 8) + group * 2)
         values = shorts.to(tl.int16, bitcast=True).to(tl.float32) * scales
     else:
         quarter = (row // FORM * tl.cdiv(width, RUN) + group // 4) * 4 + at // 8

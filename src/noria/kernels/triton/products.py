@@ -13,7 +13,6 @@ from triton.language import constexpr, tensor
 
 from noria.kernels.triton.blocks import Group
 from noria.kernels.triton.decoders import exl2, exl2_columns
-from noria.kernels.triton.grids import staged_grid
 from noria.kernels.triton.operands import BYTE_RUN, OCTET_RUN, RUN
 from noria.kernels.triton.runs import as_halves, fp16_run, int8_run, load_run
 from noria.kernels.triton.words import (
@@ -21,7 +20,6 @@ from noria.kernels.triton.words import (
     dot_bytes,
     load_words,
     pack_bfloats,
-    prefetch,
     store_words,
 )
 
@@ -29,7 +27,7 @@ _UNSPECIALISED = ["a", "b", "c", "lut", "a_rows", "b_rows", "c_rows", "row_bytes
 
 
 @triton.jit
-def _choose(
+def choose_matrix(
     tile: tensor, a: tensor, b: tensor, c: tensor, a_rows: tensor, b_rows: tensor, c_rows: tensor,
     TILE: constexpr,
 ) -> Words:  # fmt: skip
@@ -51,7 +49,20 @@ def _write(at: tensor, values: tensor, inside: tensor, add: tensor) -> None:
 
 
 @triton.jit
-def _add_group(
+def load_shorts(
+    shorts: tensor, factors: tensor, group: tensor, groups: tensor, is_inside: tensor
+) -> tuple[Words, Words]:
+    """A group of a single row's operand, and its factors. Past the row's end those are zero."""
+    x, words = (), ()
+    for quarter in tl.static_range(4):
+        x += load_words(shorts.to(tl.int64) + group * 16, 4, 16, quarter * groups * 16)
+    for pair in tl.static_range(2):
+        words += load_words(factors.to(tl.int64) + group * 8, 2, 8, pair * groups * 8)
+    return x, [tl.where(is_inside, word.to(tl.float32, bitcast=True), 0.0) for word in words]
+
+
+@triton.jit
+def add_group(
     total: tensor, group: "Group", x: "Words", factor: "Words", ZERO: constexpr
 ) -> tensor:
     """`total` plus the product of a decoded group and its activations."""
@@ -66,7 +77,7 @@ def _add_group(
         dot = tl.zeros(codes[0].shape, tl.int32)
         for i in tl.static_range(part * 8 // PARTS, (part + 1) * 8 // PARTS):
             dot = dot_bytes(codes[i], x[2 * i], x[2 * i + 1], dot)
-        x_sum = factor[3 if PARTS == 1 else 1 + part]
+        x_sum = factor[1 if PARTS == 1 else 2 + part]
         if ZERO:
             total += scales[part] * tl.fma(dot.to(tl.float32), factor[0], -ZERO * x_sum)
         else:
@@ -83,9 +94,6 @@ def one_row_tile(
     DECODE: constexpr, ZERO: constexpr, BIASED: constexpr, TILE: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """A tile of a matrix-vector product in integers. Each lane takes one group of every row."""
-    # A program copies its grid to shared memory, which only a large tile repays.
-    ROOM_BYTES: constexpr = 32768 if TILE >= 32 else 8192 if TILE >= 8 else 0
-    PREFETCH: constexpr = TILE >= 16 and exl2 != DECODE
     lane = tl.arange(0, LANES)[None, :]
     if exl2 == DECODE:  # Neighbouring threads take neighbouring rows, which lie together.
         lut, lane = matrix, lane[:, :, None]
@@ -96,26 +104,11 @@ def one_row_tile(
         rows = first + tl.arange(0, TILE)
         addresses = matrix + tl.minimum(rows, count - 1).to(tl.int64)[:, None] * row_bytes
         total = tl.zeros((TILE, LANES), tl.float32)
-    if PREFETCH:  # A thread asks for the bytes of four groups, one turn before they are needed.
-        PLACES: constexpr = LANES // 4
-        place, place_bytes = tl.arange(0, TILE * PLACES), 4 * row_bytes // groups
-        row_ahead = matrix + tl.minimum(first + place // PLACES, count - 1).to(tl.int64) * row_bytes
-        ahead = place % PLACES * place_bytes
-    table = staged_grid(lut, lane, DECODE, ROOM_BYTES)
     for start in range(0, groups, LANES):
-        if PREFETCH:
-            ahead += PLACES * place_bytes
-            prefetch(row_ahead + tl.minimum(ahead, row_bytes - 1))
         group = tl.minimum(start + lane, groups - 1).to(tl.uint32)
-        decoded = DECODE(addresses, group, table)
-        x = ()
-        for quarter in tl.static_range(4):
-            x += load_words(shorts.to(tl.int64) + (quarter * groups + group) * 16, 4, 16)
-        # Past the end of a row its last group repeats, with factors of zero.
-        words = load_words(factors.to(tl.int64) + group * 16, 4, 16)
-        is_inside = start + lane < groups
-        factor = [tl.where(is_inside, word.to(tl.float32, bitcast=True), 0.0) for word in words]
-        total = _add_group(total, decoded, x, factor, ZERO)
+        decoded = DECODE(addresses, group, lut)
+        x, factor = load_shorts(shorts, factors, group, groups, start + lane < groups)
+        total = add_group(total, decoded, x, factor, ZERO)
     sums = scale * tl.sum(total, 1)
     if BIASED:
         sums += tl.load(biases + rows, rows < count)
@@ -130,7 +123,8 @@ def one_row(
     DECODE: constexpr, ZERO: constexpr, TILE: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """The matrix-vector kernel, for up to three matrices."""
-    matrix, count, first, column = _choose(tl.program_id(0), a, b, c, a_rows, b_rows, c_rows, TILE)
+    tile = tl.program_id(0)
+    matrix, count, first, column = choose_matrix(tile, a, b, c, a_rows, b_rows, c_rows, TILE)
     one_row_tile(
         matrix, count, first, lut, row_bytes, groups, out + column, scale, add, shorts, factors,
         out, DECODE, ZERO, False, TILE, LANES,
@@ -202,7 +196,8 @@ def many_rows(
 ) -> None:  # fmt: skip
     """The matrix-matrix kernel, for up to three matrices."""
     TILE: constexpr = WARPS * STRIPS * 16
-    matrix, count, first, column = _choose(tl.program_id(1), a, b, c, a_rows, b_rows, c_rows, TILE)
+    tile = tl.program_id(1)
+    matrix, count, first, column = choose_matrix(tile, a, b, c, a_rows, b_rows, c_rows, TILE)
     token = tl.program_id(0) * OCTETS * 8
     many_rows_tile(
         matrix, count, first, lut, row_bytes, groups, out + token * stride + column, scale, add,

@@ -4,12 +4,19 @@ Nothing here depends on where a weight lives, so neither does any result.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from noria.formats.tensor_types import EXL2, TensorType
 from noria.kernels.codebooks import GRID_TYPES
 from noria.kernels.triton.scratch import SPLIT_ROWS
+
+TALL_TYPES = (*GRID_TYPES, "Q3_K")
+STRIP_WARPS, TALL_REGISTERS = 4, 128
+"""The warps that share a strip of a tall product, and the registers of each of their threads."""
+_TALL_WARPS = 16
+"""As many as a multiprocessor has those registers for."""
 
 
 class Method(NamedTuple):
@@ -45,6 +52,18 @@ class OneRowTile(NamedTuple):
         return self.lanes * self.threads_per_lane // 32
 
 
+class TallTile(NamedTuple):
+    """The launch shape of a product in `tall.py`."""
+
+    rows: int
+    """Of each warp in a strip."""
+    prefetches: int
+    """For each row in a turn. More take L2's time, and fewer leave gaps."""
+    warps: int
+    strips: int
+    programs: int
+
+
 class ManyRowsTile(NamedTuple):
     """The launch shape of a matrix-matrix product. `many_rows_tile` explains the fields."""
 
@@ -78,14 +97,33 @@ def one_row(card: Card, outputs: int, inputs: int, kind: TensorType) -> OneRowTi
     rows_each = outputs / card.multiprocessors
     if kind == EXL2:  # A program has 32 rows, so the card is filled by splitting their inputs.
         return OneRowTile(32, max(_previous_pow2(min(3072 / rows_each, inputs / 64), 64), 4), 16)
-    if kind.name in GRID_TYPES and rows_each >= 24:  # Warps share a copy of the grid.
-        rows = 32 if rows_each >= 200 else 16 if rows_each >= 60 else 8
-        has_small_grid = kind.name in ("IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ3_S")
-        return OneRowTile(rows, 32, 8 if rows == 32 and has_small_grid else 4)
     if rows_each < 24 and inputs >= 8192:
         return OneRowTile(2, 128)
     # Under three bits a weight, instructions are the limit, and more rows share those for `x`.
     return OneRowTile(4 if rows_each >= 100 and 8 * kind.bytes_for(inputs) < 3 * inputs else 2, 32)
+
+
+def tall(
+    card: Card, outputs: Sequence[int], kind: TensorType, has_experts: bool
+) -> TallTile | None:
+    """The strips in which these matrices take least time, or None if `one_row` suits them better.
+
+    The card works through them in rounds, in each of which the operand costs about one more row.
+    """
+    heights = range(min(min(outputs) // STRIP_WARPS, 8), 1, -1)
+    if kind.name not in TALL_TYPES or sum(outputs) < 24 * card.multiprocessors or not heights:
+        return None
+    strips = {n: sum(math.ceil(count / (STRIP_WARPS * n)) for count in outputs) for n in heights}
+    at_once = card.multiprocessors * _TALL_WARPS // STRIP_WARPS
+    rows = min(heights, key=lambda n: math.ceil(strips[n] / at_once) * (n + 1))
+    # The kernel that fetches experts may hold a part of any multiprocessor, so programs beside it
+    # are smaller, and do not count on all starting at once.
+    warps = _TALL_WARPS // 2 if has_experts else _TALL_WARPS
+    programs = math.ceil(strips[rows] * STRIP_WARPS / warps)
+    return TallTile(
+        rows, 3 if kind.name in GRID_TYPES else 4, warps, strips[rows],
+        programs if has_experts else min(programs, card.multiprocessors),
+    )  # fmt: skip
 
 
 def many_rows(card: Card, outputs: int, inputs: int, tokens: int) -> ManyRowsTile:

@@ -1,6 +1,7 @@
 """Instructions in which the 32 lanes of a warp work together, each with a plain twin.
 
-Tensors have four axes, and threads lie along the last. A *quad* is four neighbouring lanes.
+Threads lie along a tensor's last axis, and tensors have four unless a function says otherwise.
+A *quad* is four neighbouring lanes.
 
 In a tensor-core step, each lane of quad `q` brings words from weight row `q` (`upper`), weight row
 `q + 8` (`lower`) and token `q` (`x`). Lane `l` of that quad keeps four totals: those two rows, for
@@ -24,6 +25,36 @@ def from_lane(value: tensor, lane: tensor) -> tensor:
         "shfl.sync.idx.b32 $0, $1, $2, 0x1c1f, -1;",
         "=r,r,r", [value.to(tl.uint32, bitcast=True), lane], tl.uint32, False, 1,
     ).to(value.dtype, bitcast=True)  # fmt: skip
+
+
+@triton.jit
+def _across(value: tensor, BIT: constexpr) -> tensor:
+    """The fp32 `[warps, 32]` that the lane holds whose number differs in this bit."""
+    if INTERPRETED:
+        return tl.gather(value, (tl.arange(0, 32)[None, :] ^ BIT).broadcast_to(value.shape), 1)
+    return tl.inline_asm_elementwise(
+        "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;",
+        "=r,r,n", [value, tl.full((), BIT, tl.uint32)], tl.float32, False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def sums_by_quad(totals: "Words", lane: tensor) -> tensor:
+    """Sum up to eight fp32 `[warps, 32]` over each warp. Quad `q` gets the sum of `totals[q]`.
+
+    Each exchange halves the number of totals, so there are 9 in all, and not 40.
+    """
+    for _ in tl.static_range(8 - len(totals)):
+        totals += totals[:1]
+    for step in tl.static_range(3):
+        is_later, halved = (lane & (16 >> step)) != 0, ()
+        for i in tl.static_range(4 >> step):
+            first, second = totals[i], totals[i + (4 >> step)]
+            received = _across(tl.where(is_later, first, second), 16 >> step)
+            halved += (tl.where(is_later, second, first) + received,)
+        totals = halved
+    total = totals[0] + _across(totals[0], 2)
+    return total + _across(total, 1)
 
 
 @triton.jit

@@ -49,29 +49,40 @@ def _load_aligned(address: tensor, COUNT: constexpr, STEP: constexpr) -> Words:
 
 
 @triton.jit
+def window(low: tensor, high: tensor, bits: tensor) -> tensor:
+    """The word that starts at bit `bits` of `high:low`, with zeros above those."""
+    return (((high.to(tl.uint64) << 32) | low) >> bits).to(tl.uint32)
+
+
+@triton.jit
 def funnel(low: tensor, high: tensor, bits: tensor) -> tensor:
     """The word that starts at bit `bits % 32` of `high:low`."""
     if INTERPRETED:
-        return (((high.to(tl.uint64) << 32) | low) >> (bits & 31)).to(tl.uint32)
+        return window(low, high, bits & 31)
     return tl.inline_asm_elementwise(
         "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, bits], tl.uint32, True, 1
     )
 
 
 @triton.jit
-def load_words(address: tensor, COUNT: constexpr, ALIGNMENT: constexpr) -> Words:
-    """`COUNT` words from a multiple of `ALIGNMENT`, by the widest loads that this allows."""
+def load_words(
+    address: tensor, COUNT: constexpr, ALIGNMENT: constexpr, further: tensor = 0
+) -> Words:
+    """`COUNT` words from a multiple of `ALIGNMENT`, by the widest loads that this allows.
+
+    `further` is added to the address. It is a multiple of 8, so it has no part in aligning words.
+    """
     if ALIGNMENT >= 4:
-        words = _load_aligned(address, COUNT, min(ALIGNMENT // 4, COUNT))
+        words = _load_aligned(address + further, COUNT, min(ALIGNMENT // 4, COUNT))
     else:
         bits = address.to(tl.uint32) * 8
         if COUNT >= 4:
-            loaded = _load_aligned(address & -8, COUNT + 2, 2)
+            loaded = _load_aligned((address & -8) + further, COUNT + 2, 2)
             cover = ()
             for i in tl.static_range(COUNT + 1):
                 cover += (tl.where((bits & 32) != 0, loaded[i + 1], loaded[i]),)
         else:
-            cover = _load_aligned(address & -4, COUNT + 1, 1)
+            cover = _load_aligned((address & -4) + further, COUNT + 1, 1)
         words = ()
         for i in tl.static_range(COUNT):
             words += (funnel(cover[i], cover[i + 1], bits),)
@@ -121,9 +132,40 @@ def store_words(address: tensor, words: "Words") -> None:
 
 
 @triton.jit
+def store_float(address: tensor, value: tensor, stores: tensor, adds: tensor) -> None:
+    """Store an fp32 where `stores` is true, added to the one there if `adds` is not 0.
+
+    For `tl.store`, Triton would first move scattered values between warps, with barriers.
+    """
+    if INTERPRETED:
+        pointer = address.to(tl.pointer_type(tl.float32))
+        tl.store(pointer, value + tl.load(pointer, stores.to(tl.int32) * adds != 0, 0.0), stores)
+    else:
+        tl.inline_asm_elementwise(
+            """{ .reg .pred stores, adds; .reg .f32 old;
+                setp.ne.b32 stores, $3, 0; setp.ne.and.b32 adds, $4, 0, stores;
+                mov.f32 old, 0.0; @adds ld.global.f32 old, [$1];
+                add.f32 old, old, $2; @stores st.global.f32 [$1], old; }""",
+            "=r,l,f,r,r", [address, value, stores.to(tl.int32), tl.cast(adds, tl.int32)],
+            tl.int32, False, 1,
+        )  # fmt: skip
+
+
+@triton.jit
 def half(word: tensor) -> tensor:
     """The fp16 in the low 16 bits."""
     return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def load_half(address: tensor) -> tensor:
+    """One fp16 from an even address, as fp32. LLVM would first pack two of them into a word."""
+    if INTERPRETED:
+        return half(load_short(address))
+    return tl.inline_asm_elementwise(
+        "{ .reg .b16 h; ld.global.nc.b16 h, [$1]; cvt.f32.f16 $0, h; }",
+        "=r,l", [address], tl.float32, True, 1,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -156,14 +198,15 @@ def byte_of(word: tensor, INDEX: constexpr) -> tensor:
 
 
 @triton.jit
-def blend(chosen: tensor, other: tensor, MASK: constexpr) -> tensor:
-    """The bits of `chosen` where `MASK` has ones, and elsewhere those of `other`."""
+def blend(chosen: tensor, other: tensor, mask: tensor) -> tensor:
+    """The bits of `chosen` where `mask` has ones, and elsewhere those of `other`."""
+    chosen, other = tl.cast(chosen, tl.uint32), tl.cast(other, tl.uint32)
+    mask = tl.cast(mask, tl.uint32)
     if INTERPRETED:
-        return other ^ ((chosen ^ other) & MASK)
+        return other ^ ((chosen ^ other) & mask)
     return tl.inline_asm_elementwise(
-        "lop3.b32 $0, $1, $2, $3, 0xE4;",
-        "=r,r,r,r", [chosen, other, tl.full((), MASK, tl.uint32)], tl.uint32, True, 1,
-    )  # fmt: skip
+        "lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", [chosen, other, mask], tl.uint32, True, 1
+    )
 
 
 @triton.jit
@@ -199,6 +242,19 @@ def dot_bytes(codes: tensor, first: tensor, second: tensor, total: tensor) -> te
         "{ .reg .b32 t; dp2a.lo.s32.u32 t, $2, $1, $4; dp2a.hi.s32.u32 $0, $3, $1, t; }",
         "=r,r,r,r,r", [codes, first, second, total], tl.int32, True, 1,
     )  # fmt: skip
+
+
+@triton.jit
+def weigh_bytes(word: tensor, weights: tensor, total: tensor) -> tensor:
+    """`total` plus the products of the four unsigned bytes of `word` and of `weights`."""
+    weights, total = tl.cast(weights, tl.uint32), tl.cast(total, tl.uint32)
+    if INTERPRETED:
+        for i in tl.static_range(4):
+            total += byte_of(word, i) * byte_of(weights, i)
+        return total
+    return tl.inline_asm_elementwise(
+        "dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", [word, weights, total], tl.uint32, True, 1
+    )
 
 
 @triton.jit
