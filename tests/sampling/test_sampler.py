@@ -57,6 +57,21 @@ def test_logits_that_are_not_finite_give_no_token(device, temp, bad):
         Sampler(Sampling(temp=temp), [1]).draw(logits)
 
 
+@pytest.mark.parametrize("seed", [0, 7, 2**63, 2**64 - 1])
+def test_noise_has_the_bits_of_splitmix64(seed):
+    def splitmix64(state, steps):
+        x = (state + steps * 0x9E3779B97F4A7C15) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    assert splitmix64(0, 1) == 0xE220A8397B1DCDAF  # The generator's well-known first output
+    key, tokens = splitmix64(splitmix64(seed - 2**63, 0), 4000), [0, 1, 151_935]
+    uniform = np.array([(splitmix64(key, token) % 2**52 + 0.5) / 2**52 for token in tokens])
+    noise = gumbel(position_keys(seed, 4000, 1), np.array(tokens))
+    assert noise.tolist() == (-np.log(-np.log(uniform))).tolist()
+
+
 def test_noise_is_standard_gumbel_and_unrelated_along_every_axis(device):
     keys = np.stack([position_keys(seed, 0, 40) for seed in (*range(39), 2**64 - 1)])[:, :, None]
     noise = gumbel(keys, np.arange(40))

@@ -102,11 +102,10 @@ class LogitsProcessor:
     def note(self, token: int) -> None:
         assert self.offsets is not None
         logits_options = self._options
-        self._counts[token] += 1
-        penalty = (
-            logits_options.presence_penalty + self._counts[token] * logits_options.frequency_penalty
-        )
-        if logits_options.presence_penalty or logits_options.frequency_penalty:
+        presence, frequency = logits_options.presence_penalty, logits_options.frequency_penalty
+        if presence or frequency:
+            self._counts[token] += 1
+            penalty = presence + self._counts[token] * frequency
             self.offsets[token] = logits_options.logit_bias.get(token, 0.0) - penalty
         if self.matcher:
             self.matcher.advance(token)
