@@ -117,13 +117,18 @@ def test_all_experts_return_to_a_gpu_that_held_them_all(with_experts, device, li
     with closing(load_transformer(elastic, link=link)) as model:
         experts, long = model.lead.weights.experts, CachedSequence()
         before = running.chain_logits(model, range(40))
+        assert experts.device_table.refresh()
         for _ in range(6):
             model.forward([Segment(long, range(150))])
             model.cache.keep(long, range(150))
         assert not experts.resident.holds_all()
+        assert not experts.device_table.refresh()
         model.cache.trim(long, 0)
         model.cache.shrink(2, [])
         assert experts.resident.holds_all()
+        assert experts.device_table.refresh()
+        addresses = experts.resident.all_addresses().tolist()
+        assert experts.device_table.slots.view(-1).tolist() == addresses
         assert torch.equal(running.chain_logits(model, range(40)), before)
 
 

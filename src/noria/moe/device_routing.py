@@ -77,9 +77,9 @@ class DeviceRouting:
 
         Returns False, having run nothing, if a small pass needs `ExpertRunner.apply`.
         """
-        cache, rows = self._cache, len(x)
+        cache, rows = self._cache, x.shape[0]
         cache.finish_moves()
-        is_alone = cache.resident.holds_all()
+        is_alone = cache.device_table.refresh()
         if not is_alone and rows > FEW_ROWS:
             self._prefill(layers, x, blocks)
             return True

@@ -32,17 +32,27 @@ class DeviceTable:
         self.ignored_uses = torch.zeros(count, device=device)
         """Takes the uses of passes that the host counts itself."""
         self.counts = torch.zeros(2, count, dtype=torch.int32, device=device)
-        self._sent, self._uncollected_passes = b"", 0
+        self._sent_changes, self._uncollected_passes = -1, 0
+
+    def refresh(self) -> bool:
+        """Bring `slots` up to date if every expert is resident, and return whether that is so.
+
+        The native worker moves experts only while some are absent. So once all are resident,
+        the next change is Python's, and is counted.
+        """
+        if (changes := self._resident.changes()) != self._sent_changes:
+            if not self._resident.holds_all():
+                return False
+            self.slots.view(-1).copy_(torch.from_numpy(self._resident.all_addresses()))
+            self._sent_changes = changes
+        return True
 
     @contextmanager
     def counting(self, rows: int, layers: int) -> Iterator[None]:
-        """Bring `slots` up to date for a pass, and afterwards count its uses.
+        """Count the uses of a pass in which every expert is resident.
 
         A single row's count is known, so the host need not wait for the device.
         """
-        if (contents := self._resident.contents()) != self._sent:
-            self.slots.view(-1).copy_(torch.from_numpy(self._resident.all_addresses()))
-            self._sent = contents
         if rows > 1 or self._uncollected_passes >= HALF_LIFE:
             self.collect()
         self._uncollected_passes += 1

@@ -95,6 +95,8 @@ class SlotPool:
         self.slot_of = array("q", [NOWHERE]) * (keys + 1)
         """Python indexes an `array` quickly, and the native worker can share it."""
         self._slots = np.frombuffer(self.slot_of, np.int64)
+        self.changes = 0
+        """How often Python has changed the occupants. The native worker does not count."""
 
     def holds(self, keys: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Which of these experts have a slot."""
@@ -116,12 +118,14 @@ class SlotPool:
         least = priority.argpartition(count - 1) if count != 1 else np.array([priority.argmin()])
         slots = least[:count][priority[least[:count]] < below]
         admitted = np.array(keys[: len(slots)], np.int64)
+        self.changes += 1
         self._slots[self.occupants[slots]] = NOWHERE
         self._slots[admitted], self.occupants[slots], priority[slots] = slots, admitted, math.inf
         return len(slots)
 
     def forget(self, key: int) -> None:
         if (slot := self.slot_of[key]) != NOWHERE:
+            self.changes += 1
             self.slot_of[key] = self.occupants[slot] = NOWHERE
 
     def resize(self, open: int) -> None:

@@ -99,9 +99,9 @@ class TierSlots:
         held = sum(np.count_nonzero(pool.occupants != NOWHERE) for pool in self._pools.values())
         return held == len(self._sizes)
 
-    def contents(self) -> bytes:
-        """A value that changes whenever a slot's occupant does."""
-        return b"".join(pool.occupants.tobytes() for pool in self._pools.values())
+    def changes(self) -> int:
+        """A count that rises whenever Python changes a slot's occupant."""
+        return sum(pool.changes for pool in self._pools.values())
 
     def starts(self, key: int) -> NDArray[np.int64]:
         """The address of each slot in a key's pool."""
