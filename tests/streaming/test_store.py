@@ -86,6 +86,8 @@ def test_any_placement_delivers_the_right_bytes(tmp_path_factory, seed, has_link
         if not store.resident(embedding):
             last, rows = embedding.shape[0] - 1, model.bytes[embedding.name]
             assert store.embedding_rows([last, 0]).numpy().tobytes() == rows[-34:] + rows[:34]
+            assert store.embedding_rows([last]).numpy().tobytes() == rows[-34:]
+            assert store.embedding_rows([0]).numpy().tobytes() == rows[:34]
 
 
 @pytest.mark.parametrize("ignored", ["copy_after", "compute_after"])

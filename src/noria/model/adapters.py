@@ -49,8 +49,8 @@ class LowRank:
 
     def begin(self, segments: Sequence[Segment]) -> None:
         """Upload the adapter that each row of a pass has picked."""
-        picked = np.array([self._names.index(each.adapter) for each in segments], np.int32)
-        if len(self._choices):
+        if len(self._names) > 1:
+            picked = np.array([self._names.index(each.adapter) for each in segments], np.int32)
             choices = torch.from_numpy(picked.repeat([len(each.tokens) for each in segments]))
             self._choices[: len(choices)].copy_(choices, non_blocking=True)
 

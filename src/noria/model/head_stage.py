@@ -78,5 +78,5 @@ class HeadStage(LocalStage):
         if table := owner.weights.resident(info):
             return table, chunk.ids
         rows = owner.weights.embedding_rows(chunk.ids.tolist())
-        data = self._ops.intermediate.view(torch.uint8)[: len(rows)].copy_(rows, non_blocking=True)
-        return as_matrix(info, data)._replace(outputs=count), self._counting[:count]
+        data = self._embedding_bytes(0, len(rows)).copy_(rows, non_blocking=True)
+        return as_matrix(info, data)._replace(outputs=count), self._counting(0, count)

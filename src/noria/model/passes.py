@@ -1,6 +1,7 @@
 """A pass as plain data, and its translation into the tensors that kernels read."""
 
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain
@@ -47,6 +48,11 @@ class Chunk(NamedTuple):
     rows: Rows
 
 
+def cached_slices(tensor: Tensor) -> Callable[[int, int], Tensor]:
+    """A function from a start and a length to that slice, which reuses its latest views."""
+    return lru_cache(_KEPT_SHAPES)(lambda start, length: tensor[start : start + length])
+
+
 def ancestry(parents: Sequence[int], span: int) -> NDArray[np.uint8]:
     """For each node and each of its ancestors, itself included: that one's depth, from 1."""
     table = np.zeros((len(parents), span), np.uint8)
@@ -86,6 +92,11 @@ def _cut(segments: Sequence[Segment], most: int) -> Iterator[list[tuple[int, int
         yield pieces
 
 
+def _int32s(numbers: list[int]) -> bytes:
+    """`struct` converts a list several times as quickly as numpy does."""
+    return struct.pack(f"{len(numbers)}i", *numbers)
+
+
 def _views(
     numbers: Tensor,
     ancestry: Tensor,
@@ -111,41 +122,40 @@ class PassBuilder:
         self, capacity: Capacity, sizes: Workspace, device: torch.device, is_recurrent: bool = False
     ) -> None:
         self._capacity, self._is_recurrent = capacity, is_recurrent
-        self._numbers = torch.zeros(sizes.description, dtype=torch.int32, device=device)
+        numbers = torch.zeros(sizes.description, dtype=torch.int32, device=device)
         self._ancestry = torch.empty(4 * sizes.ancestry, dtype=torch.uint8, device=device).view(
             capacity.pass_rows, -1
         )
-        self._views = lru_cache(_KEPT_SHAPES)(partial(_views, self._numbers, self._ancestry))
+        self._views = lru_cache(_KEPT_SHAPES)(partial(_views, numbers, self._ancestry))
+        # This must not be pinned: a copy from pageable memory has read it by the time it returns.
+        self._staging = memoryview(bytearray(numbers.nbytes))
+        self._on_host = cached_slices(torch.frombuffer(self._staging, dtype=torch.int32))
+        self._on_device = cached_slices(numbers)
 
     def describe(self, segments: Sequence[Segment]) -> list[Chunk]:
         """Upload the tokens, positions, page tables and tree masks of a pass."""
         positions = self._write_trees(segments)
-        fields: list[Any] = []
+        packed, width = bytearray(), self._capacity.sequence_pages
         chunks, first_row, used = [], 0, 0
         for pieces in _cut(segments, self._capacity.chunk_rows):
             tokens: list[int] = []
             owners, described, states, tree_rows = [], [], [], 0
-            tables = np.zeros((len(pieces), self._capacity.sequence_pages), np.int32)
+            tables, longest = bytearray(), 0
             for owner, (number, first, count) in enumerate(pieces):
                 segment, start = segments[number], segments[number].sequence.length
                 described += [len(tokens), count, start + first, start + segment.chain_length]
                 tokens += segment.tokens[first : first + count]
                 owners += [owner] * count
-                tables[owner, : len(segment.sequence.pages)] = segment.sequence.pages
+                tables += _int32s(segment.sequence.pages).ljust(4 * width, b"\0")
+                longest = max(longest, count)
                 if self._is_recurrent:
                     chain_rows = min(max(segment.chain_length - first, 0), count)
                     states += state_fields(segment.sequence, first, chain_rows)
                     tree_rows += count - chain_rows
             these = slice(first_row, first_row + len(tokens))
-            fields += [
-                tokens,
-                positions[these],
-                owners,
-                described,
-                tables.ravel(),
-                np.array(states, np.int32),
-            ]
-            sizes, longest = tuple(map(len, fields[-6:])), max(count for *_, count in pieces)
+            packed += _int32s(tokens + positions[these] + owners + described)
+            packed += tables + _int32s(states)
+            sizes = (len(tokens),) * 3 + (len(described), len(pieces) * width, len(states))
             ids, rows, per_state = self._views(first_row, used, sizes, longest)
             if self._is_recurrent:
                 # A small chain counts as a tree, so that one CUDA graph serves both.
@@ -156,8 +166,8 @@ class PassBuilder:
                 rows = rows._replace(states=per_state, has_trees=has_trees)
             chunks.append(Chunk(first_row, tokens, ids, rows))
             first_row, used = these.stop, used + sum(sizes)
-        numbers = torch.from_numpy(np.concatenate(fields, dtype=np.int32))
-        self._numbers[:used].copy_(numbers, non_blocking=True)
+        self._staging[: 4 * used] = packed
+        self._on_device(0, used).copy_(self._on_host(0, used), non_blocking=True)
         return chunks
 
     def _write_trees(self, segments: Sequence[Segment]) -> list[int]:

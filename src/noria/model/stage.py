@@ -22,7 +22,7 @@ from noria.model.blocks import IMPLEMENTATIONS
 from noria.model.blocks.block import Block, BlockContext
 from noria.model.ngram_lookup import NgramLookup
 from noria.model.ops import Ops
-from noria.model.passes import Chunk, PassBuilder, Segment
+from noria.model.passes import Chunk, PassBuilder, Segment, cached_slices
 from noria.model.per_layer_table import PerLayerTable
 from noria.moe.device_routing import DeviceRouting, Experts
 from noria.moe.runner import ExpertRunner
@@ -42,6 +42,8 @@ class Pending(Protocol):
 
 Activations: TypeAlias = Tensor | Pending
 """The residual stream of a pass, fp32 `[rows, row_width]`. Valid until its stage next runs."""
+_Route: TypeAlias = Callable[[int], None]
+"""Runs the blocks that lead up to a layer's choice of experts."""
 
 
 class Report(NamedTuple):
@@ -99,7 +101,11 @@ class LocalStage:
         """Hyper-connections start with empty streams, which each get all of the embedding."""
         self._first_streams[config.streams * config.width :] = 1
         self._logits = torch.empty(sizes.logits, device=device).view(-1, config.vocabulary_size)
-        self._counting = torch.arange(capacity.chunk_rows, dtype=torch.int32, device=device)
+        counting = torch.arange(capacity.chunk_rows, dtype=torch.int32, device=device)
+        self._counting = cached_slices(counting)
+        self._activation_rows = cached_slices(self._activations)
+        self._residual_rows = cached_slices(self._residual)
+        self._embedding_bytes = cached_slices(ops.intermediate.view(torch.uint8))
         self._chunks: list[Chunk] = []
         self._timed: list[tuple[Any, Any]] = []
         self.x = self._activations
@@ -129,7 +135,7 @@ class LocalStage:
     def begin(self, segments: Sequence[Segment]) -> None:
         self._chunks, self._timed = self._builder.describe(segments), []
         self._ops.adapters.begin(segments)
-        self.x = self._activations[: self._chunks[-1].first_row + len(self._chunks[-1].tokens)]
+        self.x = self._activation_rows(0, self._chunks[-1].first_row + len(self._chunks[-1].tokens))
         if self._ngrams:
             with self.plan.device.current():
                 self._ngrams.fetch(segments, self._chunks)
@@ -161,7 +167,7 @@ class LocalStage:
             first, *others = self._chunks
             is_small = not (others or advance) and len(first.tokens) <= GRAPH_ROWS
             is_graph, rows = is_small and not self.weights.is_streaming, first.rows
-            shape = (len(first.tokens), len(rows.segments), rows.longest, rows.has_trees)
+            shape = (len(first.tokens), rows.segments.shape[0], rows.longest, rows.has_trees)
             if self.experts:
                 self._run_with_experts(blocks, self.experts, shape if is_graph else None, advance)
             elif is_graph:
@@ -268,25 +274,28 @@ class LocalStage:
         self, blocks: range, experts: ExpertRunner, shape: Hashable, advance: Advance | None
     ) -> None:
         """Where Python needs each router's choice, only what leads up to it is a graph."""
-        layers = range(*(bisect_left(experts.blocks, end) for end in (blocks.start, blocks.stop)))
-        starts = [blocks.start, *(experts.blocks[layer] + 1 for layer in layers)]
-        x = self._residual[: len(self.x)]
+        first_layer = bisect_left(experts.blocks, blocks.start)
+        layers = range(first_layer, bisect_left(experts.blocks, blocks.stop))
+        x = self._residual_rows(0, self.x.shape[0])
+
+        def first_block(layer: int) -> int:
+            return experts.blocks[layer - 1] + 1 if layer > first_layer else blocks.start
 
         def up_to_choice(layer: int) -> None:
             index = experts.blocks[layer]
-            self._run_blocks(range(starts[layer - layers.start], index), self._chunks, advance)
+            self._run_blocks(range(first_block(layer), index), self._chunks, advance)
             routers = self.weights.residents(experts.routers_of_block(index))
             for chunk in self._chunks:
                 self._blocks[index].run(routers, self._rows_of(chunk), chunk)
             experts.choose(layer, len(self.x))
 
-        def all_blocks(add_experts: Experts, route: Callable[[int], None] = up_to_choice) -> None:
+        def all_blocks(add_experts: Experts, route: _Route = up_to_choice) -> None:
             for layer in layers:
                 route(layer)
                 add_experts(layer)
                 if advance:
                     advance(1)
-            self._run_blocks(range(starts[-1], blocks.stop), self._chunks, advance)
+            self._run_blocks(range(first_block(layers.stop), blocks.stop), self._chunks, advance)
 
         def replay_up_to_choice(layer: int) -> None:
             self._graphs.run((layer, blocks, shape), partial(up_to_choice, layer))
@@ -326,8 +335,8 @@ class LocalStage:
         if table := self.weights.resident(info):
             return table, chunk.ids
         rows = self.weights.embedding_rows(chunk.tokens)
-        data = self._ops.intermediate.view(torch.uint8)[: len(rows)].copy_(rows, non_blocking=True)
-        return Matrix(data, info.type, count, info.shape[1], info.scale), self._counting[:count]
+        data = self._embedding_bytes(0, rows.shape[0]).copy_(rows, non_blocking=True)
+        return Matrix(data, info.type, count, info.shape[1], info.scale), self._counting(0, count)
 
     def _rows_of(self, chunk: Chunk) -> Tensor:
-        return self._residual[chunk.first_row : chunk.first_row + len(chunk.tokens)]
+        return self._residual_rows(chunk.first_row, len(chunk.tokens))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
+import torch
 from torch import Tensor
 
 from noria.base.errors import warn
@@ -16,6 +17,23 @@ from noria.streaming.link import Link
 from noria.streaming.movers import IntoRam
 from noria.streaming.reader import Reader
 from noria.streaming.ring import arrivals
+
+
+class HostEmbedding:
+    """An embedding in RAM, of which each pass takes its own rows."""
+
+    def __init__(self, data: Tensor, tokens: int) -> None:
+        self._table = data.numpy().reshape(tokens, -1)
+        self._row = torch.empty(self._table.shape[1], dtype=torch.uint8)
+        self._row_bytes = self._row.numpy().data
+
+    def rows(self, tokens: Sequence[int]) -> Tensor:
+        """The bytes of these tokens' rows, in pageable memory. Valid until the next call."""
+        if len(tokens) != 1:
+            return torch.from_numpy(self._table.take(tokens, 0).ravel())
+        # Making and freeing a tensor would release the GIL several times in each decoding step.
+        self._row_bytes[:] = self._table[tokens[0]].data
+        return self._row
 
 
 class HostTier:

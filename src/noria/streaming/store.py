@@ -20,7 +20,7 @@ from noria.planning.arena import ArenaSplit, split_arena
 from noria.planning.layout import ALIGNMENT, Layout
 from noria.planning.placement import Placement, Tier, spread, total_footprint
 from noria.streaming.direct_storage import DirectStorage
-from noria.streaming.host_tier import HostTier
+from noria.streaming.host_tier import HostEmbedding, HostTier
 from noria.streaming.link import Link
 from noria.streaming.movers import IntoRam, Mover, OverLink
 from noria.streaming.reader import READ_THREADS, Reader
@@ -59,6 +59,7 @@ class WeightStore:
         spare_ram = placement.spill_bytes - total_footprint(placement.backed)
         self._host = HostTier(link, spare_ram) if link else None
         self._resident: dict[str, Matrix] = {}
+        self._embedding_in_ram: HostEmbedding | None = None
         self._reader_choice = reader
         self._storage: DirectStorage | None = None
         self._ring: Ring | None = None
@@ -83,7 +84,11 @@ class WeightStore:
             )
         if self._host:
             in_ram = [*self._in(Tier.RAM), *self.placement.backed]
-            self._host.load(in_ram, self._layout.own_embedding, self._reader, advance)
+            embedding = self._layout.own_embedding
+            self._host.load(in_ram, embedding, self._reader, advance)
+            if embedding and embedding in self._host:
+                table = self._host.pageable[embedding.name]
+                self._embedding_in_ram = HostEmbedding(table, embedding.shape[0])
         evictable = {info.name for info in self.placement.evictable}
         fixed = [
             info for info in self._in(self.placement.compute_tier) if info.name not in evictable
@@ -116,12 +121,11 @@ class WeightStore:
                 yield [self.resident(i) or as_matrix(i, arrived[i.name]) for i in group]
 
     def embedding_rows(self, tokens: Sequence[int]) -> Tensor:
-        """The bytes of some rows of an embedding that is not resident, in RAM."""
+        """The bytes of some rows of an embedding that is not resident, until the next call."""
+        if self._embedding_in_ram:
+            return self._embedding_in_ram.rows(tokens)
         info = self._layout.ends[1]
         row_bytes = info.size // info.shape[0]
-        if self._host and info in self._host:
-            table = self._host.pageable[info.name].numpy().reshape(-1, row_bytes)
-            return torch.from_numpy(table[list(tokens)].ravel())
         extents = [each for token in tokens for each in info.locate(token * row_bytes, row_bytes)]
         rows = torch.empty(len(tokens) * row_bytes, dtype=torch.uint8)
         targets = rows.split([extent.size for extent in extents])
@@ -178,6 +182,7 @@ class WeightStore:
             self._link.close()
         self._reader.close()
         self._resident, self._host, self.arena = {}, None, torch.empty(0)
+        self._embedding_in_ram = None
 
     @property
     def _is_streamed_from_disk(self) -> bool:
