@@ -15,6 +15,9 @@ from noria.planning.capacity import Capacity
 
 def page_needs(running: Sequence[RequestState]) -> Iterator[int]:
     """The pages that each request needs. A full page that several share counts for the oldest."""
+    if len(running) == 1:  # The sets below grow with the context.
+        yield running[0].pages
+        return
     seen: set[int] = set()
     for request in running:
         assert request.sequence
@@ -34,11 +37,15 @@ class Admission:
     def preempted(self, requests: Sequence[RequestState]) -> list[RequestState]:
         """The running requests that no longer fit the KV cache."""
         running = [request for request in requests if request.sequence]
+        if sum(request.pages for request in running) <= self._capacity.pages:
+            return []
         return running[admitted(list(page_needs(running)), self._capacity.pages) :]
 
     def admit(self, requests: Sequence[RequestState]) -> None:
         """Give sequences to those that wait, oldest first, while there is room."""
         running = [request for request in requests if request.sequence]
+        if len(running) in (len(requests), self._most):
+            return
         room = self._capacity.pages - sum(page_needs(running))
         unread = sum(request.unread for request in running)
         for request in (each for each in requests if not each.sequence):

@@ -19,6 +19,8 @@ def share_rows(unread: Sequence[int], alone: int, beside_answers: int) -> list[i
     Prompts share their rows evenly, so that a short one does not wait for a long one. They get
     fewer beside answers, whose next tokens wait for the whole pass.
     """
+    if max(unread) == 1:
+        return list(unread)
     rows = [min(count, 1) for count in unread]
     spare = max((beside_answers if 1 in unread else alone) - sum(rows), 0)
     prompts = sorted((i for i, count in enumerate(unread) if count > 1), key=unread.__getitem__)

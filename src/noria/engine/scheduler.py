@@ -123,16 +123,18 @@ class Scheduler:
         needed = sum(page_needs(running))
         shares = self._schedule(running, self._capacity.pages - needed)
         segments = [share.segment for share in shares]
-        had_begun = [request.has_begun for request in running]
         drafted = time.perf_counter()
 
         needed += sum(pages_for(len(segment.parents)) for segment in segments)
         self._prefixes.shrink_if_idle(needed, [segment.sequence for segment in segments])
         for segment in segments:
             self._prefixes.reserve(segment.sequence, len(segment.tokens))
-        rows, ready = sum(len(segment.tokens) for segment in segments), time.perf_counter()
+        ready = time.perf_counter()
         hidden_states = self._forward(shares)
+        # A GPU is busy from here to the first draw, so what can wait until now costs no time.
         firsts = list(accumulate((len(segment.tokens) for segment in segments), initial=0))
+        rows = firsts[-1]
+        had_begun = [request.has_begun for request in running]
         placed = list(zip(shares, firsts, strict=False))
         roots = [first + row for share, first in placed for row in share.needed_rows]
         logits = PassLogits(self._model, roots, rows)
@@ -215,12 +217,14 @@ class Scheduler:
 
         segments = [share.segment for share in shares]
         layers = self._speculator.hidden_layers if self._speculator else ()
-        longest, steps = max(each.chain_length for each in segments), len(self._model.config.blocks)
-        is_shown = longest > LONG_PROMPT and self._capacity.sequences == 1
-        label = f"Reading {longest:,} tokens"
+        hooks = {layer: partial(keep, layer) for layer in layers}
+        if (longest := max(each.chain_length for each in segments)) <= LONG_PROMPT:
+            self._model.forward(segments, None, hooks)
+            return states
+        label, steps = f"Reading {longest:,} tokens", len(self._model.config.blocks)
+        is_shown = self._capacity.sequences == 1
         with self._progress(label, steps, "steps") if is_shown else nullcontext() as bar:
-            advance = _prefill_tracker(shares, steps, bar) if longest > LONG_PROMPT else None
-            self._model.forward(segments, advance, {n: partial(keep, n) for n in layers})
+            self._model.forward(segments, _prefill_tracker(shares, steps, bar), hooks)
         return states
 
     def _accept(self, share: ScheduledRows, logits: PassLogits, first_row: int) -> ObservedSegment:

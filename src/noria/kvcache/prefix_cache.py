@@ -135,9 +135,12 @@ class PrefixCache:
     def shrink_if_idle(self, needed: int, live: Iterable[CachedSequence]) -> None:
         """Give weights memory that has long been spare. `live` sequences need `needed` pages."""
         pages = self._cache.smaller_size(needed)
-        self._oversized_for = self._oversized_for + 1 if pages else 0
+        if not pages:
+            self._oversized_for = 0
+            return
+        self._oversized_for += 1
         delay = SHRINK_DELAY if all(map(self._can_move, self._paged[-2:])) else LONG_SHRINK_DELAY
-        if pages and self._oversized_for > delay:
+        if self._oversized_for > delay:
             while self._paged and self._cache.used_pages > pages:
                 self._evict(self._paged[0])
             self._cache.shrink(pages, [*live, *(entry.sequence for entry in self._paged)])

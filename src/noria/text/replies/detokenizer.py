@@ -77,7 +77,7 @@ class Detokenizer:
             end, start = min(found)
             self.stopped, self.stop_string = True, self._stops[text[start:end]]
             return text[:start].translate(_WITHOUT_PLACEHOLDERS)
-        certain = len(text) if final else self._first_doubt(text)
+        certain = len(text) if final or not self._stops else self._first_doubt(text)
         self._held = text[certain:]
         return text[:certain].translate(_WITHOUT_PLACEHOLDERS)
 
