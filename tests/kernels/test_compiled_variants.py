@@ -17,6 +17,14 @@ def kernel(x, stride, count, address: tl.int64, scale, BLOCK: tl.constexpr, ADD:
     """It is never compiled."""
 
 
+def decode():
+    """A function that a kernel takes as a constant, like the next."""
+
+
+def decode_otherwise():
+    pass
+
+
 class Driver:
     def get_current_device(self):
         return 0
@@ -76,3 +84,12 @@ def test_each_launch_gets_the_variant_and_the_arguments_that_triton_gives_it(lau
         assert all(a is b for a, b in zip(ours[2], theirs[2], strict=True))
     assert len({key for key, *_ in launches}) > 100
     assert len(searches) < 300
+
+
+def test_functions_as_arguments_get_their_own_variants(launches):
+    variants = CompiledVariants(JITFunction(kernel))
+    for function in [JITFunction(decode), JITFunction(decode_otherwise)] * 2:
+        variants.launch((1,), (None, 0, 0, 0, 1.0, function), {})
+    first, second, *again = (key for key, *_ in launches)
+    assert first != second
+    assert again == [first, second]

@@ -3,54 +3,68 @@
 That search takes most of a launch's time, and a prompt makes thousands of launches.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
+from triton import JITFunction
 from triton.compiler import CompiledKernel
 
 _MOST_ALIGNMENT = 256
 _MOST_VARIANTS = 512
 
 
+class _Places:
+    """The positions of those arguments that a key does not hold by value, given all their types."""
+
+    def __init__(self, types: Sequence[type], parameters: Sequence[Any]) -> None:
+        self.tensors = [at for at, kind in enumerate(types) if issubclass(kind, Tensor)]
+        self.functions = [at for at, kind in enumerate(types) if kind is JITFunction]
+        self.unspecialised = [
+            at for at, kind in enumerate(types) if kind is int and parameters[at].do_not_specialize
+        ]
+
+
 class CompiledVariants:
     """One kernel's compiled variants, by a key that tells apart all that Triton does.
 
     That is each tensor's type and alignment, the width of each unspecialised integer, and the
-    value of every other argument.
+    type and value of every other argument.
     """
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._variants: dict[Hashable, tuple[Any, list[Any]]] = {}
-        self._is_unspecialised: list[bool] = []
+        self._places: dict[tuple[type, ...], _Places] = {}
 
     def launch(
         self, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> None:
         """Do `kernel[grid](*arguments, **options)`."""
-        if variant := self._variants.get(self._key(arguments, options)):
+        types = tuple(map(type, arguments))
+        places = self._places.get(types)
+        if places and (variant := self._variants.get(_key(places, arguments, options))):
             compiled, named = variant
             compiled[(*grid, 1, 1)](*arguments, *named)
             return
         compiled = self._kernel[grid](*arguments, **options)
         if isinstance(compiled, CompiledKernel):  # Triton's interpreter compiles nothing.
             parameters = self._kernel.params
-            self._is_unspecialised = [each.do_not_specialize for each in parameters]
+            places = self._places.setdefault(types, _Places(types, parameters))
             named = [options.get(each.name, each.default) for each in parameters[len(arguments) :]]
             if len(self._variants) == _MOST_VARIANTS:
                 self._variants.clear()
-            self._variants[self._key(arguments, options)] = compiled, named
+            self._variants[_key(places, arguments, options)] = compiled, named
 
-    def _key(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable:
-        key: list[Any] = [*options.items()]
-        for value, is_unspecialised in zip(arguments, self._is_unspecialised, strict=False):
-            kind = type(value)
-            if kind is int:
-                key.append((-(2**31) <= value < 2**31) if is_unspecialised else value)
-            elif isinstance(value, Tensor):
-                address = value.data_ptr() | _MOST_ALIGNMENT
-                key.append((value.dtype, address & -address))
-            else:
-                key.append((kind, value))
-        return tuple(key)
+
+def _key(places: _Places, arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable:
+    key: list[Any] = [*arguments, places, *options, *options.values()]
+    for at in places.tensors:
+        tensor = key[at]
+        address = tensor.data_ptr() | _MOST_ALIGNMENT
+        key[at] = tensor.dtype, address & -address
+    for at in places.unspecialised:
+        key[at] = -(2**31) <= key[at] < 2**31
+    for at in places.functions:
+        key[at] = key[at].fn  # Triton's wrapper takes a lock to give its hash.
+    return tuple(key)
