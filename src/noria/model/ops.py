@@ -1,6 +1,7 @@
 """The operations that blocks are made of, with the workspace and weight vectors that they use."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from noria.formats.config import Config
 from noria.formats.reading import read_vector
 from noria.kernels.interface import Backend, Matrix
 from noria.model.adapters import LowRank
+from noria.model.passes import KEPT_SHAPES
 from noria.planning.capacity import Workspace
 from noria.planning.plan import Plan
 
@@ -22,7 +24,11 @@ class Ops:
     def __init__(self, plan: Plan, backend: Backend[Any], sizes: Workspace) -> None:
         self.backend, self.config = backend, plan.checkpoint.config
         self._device = device = torch.device(plan.device.name)
-        self.intermediate = torch.empty(sizes.intermediate, device=device)
+        self.intermediate = memory = torch.empty(sizes.intermediate, device=device)
+        self.intermediate_rows = lru_cache(KEPT_SHAPES)(
+            lambda rows, width: memory[: rows * width].view(-1, width)
+        )
+        """The start of `intermediate`, as so many rows of some width."""
         self.branch = torch.empty(sizes.branch, device=device).view(-1, self.config.width)
         self.adapters = LowRank(plan.adapters, sizes.low_rank, plan.capacity.pass_rows, device)
         vectors = (info for info in plan.layout.vectors if len(info.shape) == 1)

@@ -19,7 +19,7 @@ from noria.kvcache.state_pool import StatePass
 from noria.planning.capacity import Capacity, Workspace
 
 MAX_DEPTH = PATH_WIDTH - 1
-_KEPT_SHAPES = 64
+KEPT_SHAPES = 64
 """Making a pass's views would take longer than describing a single row."""
 
 
@@ -50,7 +50,7 @@ class Chunk(NamedTuple):
 
 def cached_slices(tensor: Tensor) -> Callable[[int, int], Tensor]:
     """A function from a start and a length to that slice, which reuses its latest views."""
-    return lru_cache(_KEPT_SHAPES)(lambda start, length: tensor[start : start + length])
+    return lru_cache(KEPT_SHAPES)(lambda start, length: tensor[start : start + length])
 
 
 def ancestry(parents: Sequence[int], span: int) -> NDArray[np.uint8]:
@@ -126,7 +126,7 @@ class PassBuilder:
         self._ancestry = torch.empty(4 * sizes.ancestry, dtype=torch.uint8, device=device).view(
             capacity.pass_rows, -1
         )
-        self._views = lru_cache(_KEPT_SHAPES)(partial(_views, numbers, self._ancestry))
+        self._views = lru_cache(KEPT_SHAPES)(partial(_views, numbers, self._ancestry))
         # This must not be pinned: a copy from pageable memory has read it by the time it returns.
         self._staging = memoryview(bytearray(numbers.nbytes))
         self._on_host = cached_slices(torch.frombuffer(self._staging, dtype=torch.int32))

@@ -287,7 +287,7 @@ class LocalStage:
             routers = self.weights.residents(experts.routers_of_block(index))
             for chunk in self._chunks:
                 self._blocks[index].run(routers, self._rows_of(chunk), chunk)
-            experts.choose(layer, len(self.x))
+            experts.choose(layer, x.shape[0])
 
         def all_blocks(add_experts: Experts, route: _Route = up_to_choice) -> None:
             for layer in layers:

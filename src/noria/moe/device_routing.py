@@ -132,8 +132,8 @@ class DeviceRouting:
         return call
 
     def _alone(self, x: Tensor, layer: int) -> None:
-        call = self._counted(layer, len(x), is_used=True)
-        self._router.run(call, self._cache.device_table.slots[layer], x)
+        call = self._counted(layer, x.shape[0], is_used=True)
+        self._router.run(call, self._cache.device_table.layer_slots[layer], x)
 
     def _all_with_worker(self, x: Tensor, blocks: Callable[[Experts], None]) -> None:
         def experts(layer: int) -> None:

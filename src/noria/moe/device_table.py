@@ -26,9 +26,11 @@ class DeviceTable:
         self._resident, self._usage, self._traffic = resident, usage, traffic
         layers, count, self._used = shape
         offsets = torch.tensor([each.offsets for each in stored], device=device)
-        self.offsets = offsets.view(layers, count, 3)
+        self.offsets = offsets.view(layers, count, 3).unbind()
         self.slots = torch.zeros(layers, count, dtype=torch.int64, device=device)
         self.uses = torch.zeros(layers, count, device=device)
+        self.layer_slots, self.layer_uses = self.slots.unbind(), self.uses.unbind()
+        """Each layer's row. Making and freeing these views in each pass would release the GIL."""
         self.ignored_uses = torch.zeros(count, device=device)
         """Takes the uses of passes that the host counts itself."""
         self.counts = torch.zeros(2, count, dtype=torch.int32, device=device)

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from noria.kernels.cpu.backend import CpuBackend
 
 _TIMED_BYTES = 200e6
+_KEPT_VIEWS = 64
 
 
 class ExpertBuffers:
@@ -65,6 +66,8 @@ class _Views(NamedTuple):
     host_rows: Tensor
     logits: Tensor
     choices: Tensor
+    ranks: Tensor
+    """Scratch, in place of the first router's logits."""
     for_host: Tensor
     """What the host routes by: choices if the device makes them, and in RAM if rows are few."""
 
@@ -88,6 +91,11 @@ class ExpertRunner:
         self._width, self._scale = config.width, config.residual_scale
         self.routed = gate_up.new_empty(plan.capacity.pass_rows, config.experts.routed_width)
         """For each row: its input to the experts, two routers' logits, and their choices."""
+        inputs, rest = self.routed.tensor_split([config.width], 1)
+        self.router_buffers = functools.lru_cache(_KEPT_VIEWS)(
+            lambda first, rows: (inputs[first : first + rows], rest[first : first + rows])
+        )
+        """Some rows of `routed`, as the experts' inputs and the columns after those."""
         self._host_rows = backend.shared(FEW_ROWS * config.experts.routed_width).view(FEW_ROWS, -1)
         self._router_biases = read_router_biases(plan, gate_up.device)
         self._biases = read_biases(plan)
@@ -139,10 +147,10 @@ class ExpertRunner:
         """A layer's experts, described for a device that lists their work itself."""
         table, views = self._cache.device_table, self._views_of(rows, layer)
         results, biases = self._main.buffers
+        uses = table.layer_uses[layer] if counts_uses else table.ignored_uses
         return ExpertCall(
-            views.routed, views.choices, views.logits[:, 0], self.kinds[layer],
-            table.offsets[layer], table.counts,
-            table.uses[layer] if counts_uses else table.ignored_uses, self._main.gate_up, results,
+            views.routed, views.choices, views.ranks, self.kinds[layer],
+            table.offsets[layer], table.counts, uses, self._main.gate_up, results,
             None if biases is None else biases[layer * self._experts.count :],
         )  # fmt: skip
 
@@ -174,7 +182,7 @@ class ExpertRunner:
     def apply(self, layer: int, x: Tensor) -> None:
         """Add the experts' results to `x`, for the rows in `routed`."""
         rows, count, cache = x.shape[0], self._experts.count, self._cache
-        routed, host_rows, _, _, for_host = self._views_of(rows, layer)
+        routed, host_rows, *_, for_host = self._views_of(rows, layer)
         deferred, self._deferred = self._deferred, None
         if deferred and layer:
             deferred()
@@ -216,14 +224,14 @@ class ExpertRunner:
         for layer in {kind: layer for layer, kind in enumerate(self.kinds)}.values():
             call = self.expert_call(layer, len(x))
             router.count(call, 0.0)
-            router.run(call, self._cache.device_table.slots[layer], x)
+            router.run(call, self._cache.device_table.layer_slots[layer], x)
             if len(x) == 1:  # Only Python's own list gathers a single row.
                 self._main.backend.experts(call.x, one, [job], call.kind, call.gate_up)
         if len(x) <= FEW_ROWS and self._plan.placement.experts.host:
             router.run_with_worker(self.expert_call(0, len(x)), self.mailbox, 0, x)
             router.join()
         elif self._plan.placement.experts.host:
-            places = self._cache.device_table.slots[0]
+            places = self._cache.device_table.layer_slots[0]
             router.copy(places, places)
             router.copy(call.counts.view(-1), call.counts.view(-1))
             router.send_rows(call, places, self._host_rows)
@@ -338,7 +346,8 @@ class ExpertRunner:
         routed, host_rows = self.routed[:rows], self._host_rows[:rows]
         logits, choices = parts(host_rows if rows <= FEW_ROWS else routed)
         for_host = choices if self._main.backend.device_router else logits
-        views = _Views(routed, host_rows, *parts(routed), for_host)
+        logits, choices = parts(routed)
+        views = _Views(routed, host_rows, logits, choices, logits[:, 0], for_host)
         if len(self._views) > 4 * FEW_ROWS:  # Prompts come in every length.
             self._views.clear()
         self._views[rows, routers] = views

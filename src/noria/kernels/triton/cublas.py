@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from noria.kernels.triton.launcher import Launcher
 from noria.kernels.triton.scratch import SLAB_SIDE
 
 _RUN: int = operands.RUN.value
+_KEPT_VIEWS = 64
 
 
 class CublasProducts:
@@ -21,6 +23,7 @@ class CublasProducts:
 
     def __init__(self, launch: Launcher, slab: Tensor, row_scales: Tensor) -> None:
         self._launch, self._slab, self._row_scales = launch, slab, row_scales
+        self._view = lru_cache(_KEPT_VIEWS)(Tensor.as_strided)
 
     def multiply(
         self, values: Tensor, matrices: Sequence[Matrix], out: Tensor, scale: float, add: bool
@@ -40,10 +43,9 @@ class CublasProducts:
             for run in range(0, all_runs, run_step):
                 runs = min(run_step, all_runs - run)
                 self._expand(matrices, range(first, last), run, runs)
-                part = values.as_strided(
-                    (rows, runs * _RUN), (all_runs * _RUN, 1), values.storage_offset() + run * _RUN
-                )
-                weights = self._slab.as_strided((runs * _RUN, last - first), (1, runs * _RUN))
+                start = values.storage_offset() + run * _RUN
+                part = self._view(values, (rows, runs * _RUN), (all_runs * _RUN, 1), start)
+                weights = self._view(self._slab, (runs * _RUN, last - first), (1, runs * _RUN))
                 if not self._launch.is_rehearsing:
                     _product_in_fp32(part, weights, target, scale, add or run > 0)
         self._launch(operands.rescale, (rows,), *scaled, 0, 1024)

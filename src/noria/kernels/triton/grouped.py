@@ -4,7 +4,7 @@ import itertools
 import math
 import struct
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from noria.kernels.triton.decoders import DECODERS
 from noria.kernels.triton.launcher import Launcher
 from noria.kernels.triton.tiles import Card, next_pow2
 
-_WORKLISTS, _GRAPHS = 16, 512
+_WORKLISTS, _GRAPHS, _KEPT_VIEWS = 16, 512, 64
 _LINE: int = experts.LINE.value
 _RUN: int = operands.RUN.value
 _BLOCK = 1024
@@ -62,7 +62,8 @@ class GroupedProducts:
         ).unbind()
         self._writable = [worklist.numpy() for worklist in self._worklists]
         size += 3 * max(limits.pass_rows, limits.rows) * self._used
-        self.worklist = torch.zeros(size, dtype=torch.int64, device=launch.device)
+        self.worklist = on_device = torch.zeros(size, dtype=torch.int64, device=launch.device)
+        self._worklist_from = lru_cache(_KEPT_VIEWS)(lambda start: on_device[start:])
         self.operand = OperandBuffers(self._operand, self._extra)
         self._graphs = GraphCache(launch.capture, _GRAPHS)
         self._queued = 0
@@ -139,8 +140,8 @@ class GroupedProducts:
     def combine(self, start: int, lines: int, into: Tensor) -> None:
         """Add the results that `lines` lines of the worklist name, from `start`, to `into`."""
         grid, width = (lines, math.ceil(into.shape[1] / _BLOCK)), into.shape[1]
-        target = (into, into.stride(0), width)
-        self._launch(experts.combine, grid, self.worklist[start:], *target, self._used, _BLOCK)
+        listed, target = self._worklist_from(start), (into, into.stride(0), width)
+        self._launch(experts.combine, grid, listed, *target, self._used, _BLOCK)
 
     def _method(self, rows: int, kind: ExpertKind) -> tuple[int, bool, bool]:
         """The rows in a tile, whether they are int8, and whether to take the tallest tiles."""

@@ -48,7 +48,7 @@ class TritonRouter:
     def count(self, call: ExpertCall, weight: float) -> None:
         rows, routers, *_ = call.choices.shape
         self._launch(
-            worklists.count_choices, (len(call.offsets), routers), call.choices, call.ranks,
+            worklists.count_choices, (call.offsets.shape[0], routers), call.choices, call.ranks,
             call.choices.stride(0), rows * self._used, call.counts, call.uses, weight, self._used,
             _COUNTED_PAIRS,
         )  # fmt: skip
@@ -117,11 +117,11 @@ class TritonRouter:
         self, call: ExpertCall, most: tuple[int, int] | None = None
     ) -> list[tuple[int, int]]:
         """The first tile and the count of tiles of each launch, enough for any choices."""
-        if len(call.x) == 1:
+        if (rows := call.x.shape[0]) == 1:
             return [(0, self._used)]
-        pairs = len(call.x) * self._used
-        distinct, pairs = most or (min(len(call.offsets), pairs), pairs)
-        tokens = self._products.tile_rows(len(call.x), call.kind)
+        pairs = rows * self._used
+        distinct, pairs = most or (min(call.offsets.shape[0], pairs), pairs)
+        tokens = self._products.tile_rows(rows, call.kind)
         total = distinct + (pairs - distinct) // tokens
         step = min(
             self._products.most_tiles(call.kind, call.gate_up, tokens), len(call.results) // tokens
@@ -133,29 +133,31 @@ class TritonRouter:
     ) -> None:
         x, choices, ranks, kind, offsets, counts, uses, gate_up, results, biases = call
         products, used = self._products, (self._used, next_pow2(self._used))
+        rows, count = x.shape[0], offsets.shape[0]
+        result_bytes = results.shape[1] * results.itemsize
         common = (
             products.worklist, choices, slots, offsets,
             *((0, 0) if biases is None else (biases.data_ptr(), biases[0].nbytes)),
-            results.data_ptr(), results[0].nbytes, cpu_results, self._summed(call, tiles),
+            results.data_ptr(), result_bytes, cpu_results, self._summed(call, tiles),
         )  # fmt: skip
-        if len(x) == 1:
+        if rows == 1:
             self._launch(
                 worklists.list_one_row, (tiles, math.ceil(kind.width / _OPERAND_BLOCK) + 1),
                 *common, uses, x, kind.width, *products.operand, *used, _OPERAND_BLOCK, num_warps=1,
             )  # fmt: skip
         else:
             self._launch(
-                worklists.list_rows, (len(x),), *common, ranks, choices.stride(0), counts, first,
-                tiles, *used, len(offsets), next_pow2(len(offsets)),
-                products.tile_rows(len(x), kind), num_warps=1 if len(offsets) <= 128 else 4,
+                worklists.list_rows, (rows,), *common, ranks, choices.stride(0), counts, first,
+                tiles, *used, count, next_pow2(count), products.tile_rows(rows, kind),
+                num_warps=1 if count <= 128 else 4,
             )  # fmt: skip
             products.gather(x, kind, tiles)
-        products.multiply(len(x), gate_up, kind, tiles)
+        products.multiply(rows, gate_up, kind, tiles)
 
     def _combine(self, call: ExpertCall, tiles: int, into: Tensor) -> None:
-        self._products.combine(self._summed(call, tiles), len(into) * self._used, into)
+        self._products.combine(self._summed(call, tiles), into.shape[0] * self._used, into)
 
     def _summed(self, call: ExpertCall, tiles: int) -> int:
         """Where the lines for `combine` start on the worklist, after the tiles and their rows."""
-        tokens = self._products.tile_rows(len(call.x), call.kind)
+        tokens = self._products.tile_rows(call.x.shape[0], call.kind)
         return round_up(tiles * (experts.LINE.value + tokens), 2)

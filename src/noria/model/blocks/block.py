@@ -67,7 +67,7 @@ class Block(ABC, Generic[Spec]):
     def _project_in(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
         """Norm `x`, and multiply it by the block's first matrices, with results side by side."""
         ops, width = self._ops, sum(matrix.outputs for matrix in matrices)
-        out = ops.intermediate[: len(x) * width].view(-1, width)
+        out = ops.intermediate_rows(x.shape[0], width)
         named = dict(zip(self._names, matrices, strict=False))
         ops.project(self._input(x), named, out)
         return out

@@ -88,8 +88,7 @@ class Gemma4MoeBlock(MoeBlock):
         ops, width = self._ops, self.spec.width
         routed = self._experts.routed[chunk.first_row :][: len(x)]
         ops.norm(x, self._prefix + self.spec.norm, routed[:, :width])
-        names = (router.name.removesuffix(".weight") for router in self._routers)
-        routers = dict(zip(names, matrices, strict=False))
+        routers = dict(zip(self._routers, matrices, strict=False))
         logits = routed[:, width:][:, : len(routers) * self.spec.count]
         ops.project(ops.normed(x, self._prefix + ROUTER_NORM), routers, logits, width**-0.5)
         ops.backend.scale(x, 1.0, routed[:, self._residual_columns])

@@ -17,20 +17,20 @@ class MoeBlock(Block[MoeSpec]):
         super().__init__(spec, context)
         assert context.experts
         self._experts = context.experts
-        self._routers = context.experts.routers_of_block(context.number)
+        routers = context.experts.routers_of_block(context.number)
+        self._routers = [router.name.removesuffix(".weight") for router in routers]
 
     def run(self, matrices: Sequence[Matrix], x: Tensor, chunk: Chunk) -> None:
         """`matrices` are this block's router, and perhaps the next one's, to prefetch by."""
-        ops, routed = self._ops, self._experts.routed[chunk.first_row :][: len(x)]
-        inputs, logits = routed[:, : x.shape[1]], routed[:, x.shape[1] :]
+        ops = self._ops
+        inputs, logits = self._experts.router_buffers(chunk.first_row, x.shape[0])
         if self.spec.is_hyper_connected:  # The experts add to zeros.
             ops.backend.scale(x, 1.0, inputs)
             ops.backend.scale(x, 0.0, x)
             operand = ops.backend.operand(inputs)
         else:
             operand = ops.normed(x, self._prefix + self.spec.norm, inputs)
-        names = (router.name.removesuffix(".weight") for router in self._routers)
-        ops.project(operand, dict(zip(names, matrices, strict=False)), logits)
+        ops.project(operand, dict(zip(self._routers, matrices, strict=False)), logits)
 
     def rehearse(self, matrices: Sequence[Matrix], x: Tensor, chunk: Chunk) -> None:
         self.run(matrices, x, chunk)
