@@ -81,6 +81,17 @@ def test_pages_leave_the_cache_alike_in_batches_of_any_size(uneven, device):
     assert exported[0][-1].count_nonzero() <= exported[0][0].numel() * 11 / 32
 
 
+def test_scattered_pages_leave_the_cache_in_their_sequences_order(uneven, device):
+    with loaded(uneven, device) as model:
+        cache, sequence, order = model.cache, CachedSequence(), [3, 4, 2, 0, 1]
+        model.forward([Segment(sequence, range(160))])
+        cache.keep(sequence, range(160))
+        cache.export_bytes = len(order) * cache.page_bytes
+        pages = torch.stack(list(cache.export(sequence)))
+        scattered = CachedSequence([sequence.pages[at] for at in order], 160)
+        assert torch.equal(torch.stack(list(cache.export(scattered))), pages[order])
+
+
 @pytest.mark.parametrize("name", ["uneven", "partly_dense"])
 @pytest.mark.parametrize(
     "placement", [{}, {"resident_layers": 0}, {"stages": 2, "rounds": 2, "resident_layers": 1}]

@@ -1,7 +1,7 @@
 """The tensors of the paged KV cache, for the blocks of one pipeline stage."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Protocol, TypeAlias
 
@@ -83,8 +83,8 @@ class KVPages:
             memory = self._weights.pinned_buffer(most * self._memory[0].nbytes)
             self._in_ram = memory.view(torch.int16).view(most, -1)
         content = self._in_ram[: len(pages)]
-        for target, page in zip(content, pages, strict=True):
-            target.copy_(self._memory[page], non_blocking=True)
+        for at, page, count in _runs(pages):
+            content[at : at + count].copy_(self._memory[page : page + count], non_blocking=True)
         self._device.synchronize()
         if (in_last := tokens - (len(pages) - 1) * PAGE_TOKENS) < PAGE_TOKENS:
             for planes in self._by_token(content[-1]):
@@ -107,9 +107,9 @@ class KVPages:
 
     def _by_block(self, pages: Tensor) -> dict[int, Tensor]:
         return {
-            block: view.select(-2, at)
+            block: share
             for layout, view in self._by_layout(pages).items()
-            for at, block in enumerate(self._blocks[layout])
+            for block, share in zip(self._blocks[layout], view.unbind(-2), strict=True)
         }
 
     def _by_token(self, pages: Tensor) -> list[Tensor]:
@@ -122,3 +122,10 @@ class KVPages:
                 run = view.narrow(-1, planes[0].start // 2, math.prod(shape))
                 views.append(run.unflatten(-1, shape))
         return views
+
+
+def _runs(pages: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Each run of consecutive pages: its index in `pages`, its first page, and its length."""
+    for _, run in groupby(enumerate(pages), lambda each: each[1] - each[0]):
+        (at, page), *others = run
+        yield at, page, 1 + len(others)
