@@ -10,6 +10,7 @@ from noria.protocol.errors import ApiError
 from noria.protocol.limits import MAX_NESTING
 
 Shape = TypeVar("Shape", bound=BaseModel)
+_NESTING = frozenset((dict, list))
 
 
 def parse(body: bytes, shape: type[Shape]) -> Shape:
@@ -43,7 +44,7 @@ def is_too_deep(value: dict[str, Any] | list[Any]) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
         inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [child for children in inner for child in children if type(child) in (dict, list)]
+        level = [child for children in inner for child in children if type(child) in _NESTING]
         if not level:
             return False
     return True

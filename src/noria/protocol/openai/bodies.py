@@ -32,9 +32,11 @@ def _as_biases(value: Any) -> Any:
 
 def _as_prompts(value: Any) -> list[str | list[int]]:
     def is_ids(each: object) -> bool:
-        return isinstance(each, list) and all(type(token) is int for token in each)
+        return isinstance(each, list) and set(map(type, each)) <= {int}
 
-    prompts = value if isinstance(value, list) and not is_ids(value) else [value]
+    if is_ids(value):
+        return [value]
+    prompts = value if isinstance(value, list) else [value]
     if not all(isinstance(each, str) or is_ids(each) for each in prompts):
         raise ValueError("give a string, a list of token ids, or a list of either")
     return prompts

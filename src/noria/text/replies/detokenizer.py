@@ -21,7 +21,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], prompt: Sequence[int]) -> None:
         stops = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop]
         # A stop string may spell control tokens. It then matches those tokens, and the spelling.
-        named = [name for name in tokenizer.controls if any(name in stop for stop in stops)]
+        controls = tokenizer.controls if stops else ()
+        named = [name for name in controls if any(name in stop for stop in stops)]
         marks = {name: chr(code) for name, code in zip(named, _PLACEHOLDERS, strict=False)}
         pattern = any_token_pattern(marks)
         marked = {re.sub(pattern, lambda m: marks[m[0]], stop): stop for stop in stops}
