@@ -5,10 +5,11 @@
 It writes the Q4_K_M models that FOLDER lacks, and needs root for a limit on RAM. One client times
 both servers. Prompts are random tokens, and answers are sampled at a temperature that keeps them
 varied. llama-server runs with as many layers resident as fit, and with its expert cache at each CPU
-share.
+share. With a limit on RAM it maps the file, so first give the disk Linux's usual read-ahead.
 """
 
 import argparse
+import itertools
 import json
 import random
 import re
@@ -48,19 +49,26 @@ CASES = {
     "80b-disk": Case("qwen3-next", 12, 24),
     "flash-next": Case("flash-next", 12, 64),
 }
-PROMPT, CONTEXT, SECONDS, TOKENS = 2048, 4096, 2.0, 32
+PROMPT, CONTEXT, SECONDS, MOST_TOKENS = 2048, 4096, 2.0, 512
 THRASHING_S = 10
-"""A server that takes this long for four tokens is timed on four more."""
+"""A server whose answer takes this much longer than was meant is not warmed up any further."""
+COUNTERS = (
+    "expert_hits_total",
+    "expert_uses_total",
+    'streamed_bytes_total{tier="disk"}',
+    "generated_tokens_total",
+)
 LLAMA_OVERHEADS_MIB = (900, 1300, 1700)
 """What to leave beside llama.cpp's cache for CUDA and its buffers, until it runs."""
 
 
 class Speeds(NamedTuple):
-    """Tokens a second, and noria's share of hits while it decodes."""
+    """Tokens a second, and how noria's cache did while it decoded."""
 
     decode: float
     prompt: float | None
-    hits: float | None
+    hits: float | None = None
+    disk_bytes_per_token: float | None = None
 
 
 def complete(url: str, prompt: int, answer: int) -> float:
@@ -76,23 +84,24 @@ def complete(url: str, prompt: int, answer: int) -> float:
 
 
 def expert_counts(url: str) -> list[float]:
-    """noria's hits and uses so far. llama-server has no such figures."""
+    """noria's hits, uses, bytes from the disk and tokens so far. llama-server has no such page."""
     with suppress(OSError), urllib.request.urlopen(f"{url}/metrics") as reply:
         text = reply.read().decode()
-        names = (rf"^noria_expert_{name}_total\S* (\S+)" for name in ("hits", "uses"))
-        return [float(re.findall(name, text, re.MULTILINE)[0]) for name in names]
+        return [float(re.findall(rf"^noria_{name} (\S+)", text, re.M)[0]) for name in COUNTERS]
     return []
 
 
-def decode_seconds(url: str, warm_up_s: float) -> float:
-    """For each token after the first, in an answer that takes about `SECONDS`."""
-    if complete(url, 1, 4) > THRASHING_S:
-        return complete(url, 1, 4) / 4
-    count = min(max(int(SECONDS * TOKENS / complete(url, 1, TOKENS)), TOKENS), 16 * TOKENS)
-    warmed = complete(url, 1, count)  # The cache learns the model's favourites.
-    while warmed < warm_up_s:
-        warmed += complete(url, 1, count)
-    return (complete(url, 1, count + 1) - complete(url, 1, 1)) / count
+def warmed_count(url: str, warm_up_s: float) -> int:
+    """Let the caches learn the model's favourites. Returns the tokens for the timed answer."""
+    count, warmed = 4, complete(url, 1, 1)
+    for number in itertools.count():
+        seconds = complete(url, 1, count)
+        warmed, rate = warmed + seconds, count / seconds
+        print(f"after {warmed:.0f} s: {count} tokens at {rate:.2f} a second", file=sys.stderr)
+        count = min(max(int(rate * max(SECONDS, warm_up_s / 4)), 4), MOST_TOKENS)
+        if seconds > THRASHING_S + warm_up_s / 4 or (number >= 2 and warmed >= warm_up_s):
+            break
+    return count
 
 
 def measure(
@@ -102,13 +111,13 @@ def measure(
     if case.ram:
         smaller_pc.evict(path)
     with race.serving(command, case.vram, case.ram) as (url, _):
-        decode, before = 1 / decode_seconds(url, warm_up_s), expert_counts(url)
-        if before:
-            complete(url, 1, TOKENS)
+        count, before = warmed_count(url, warm_up_s), expert_counts(url)
+        decode = count / (complete(url, 1, count + 1) - complete(url, 1, 1))
         counts = [new - old for new, old in zip(expert_counts(url), before, strict=True)]
         times = [complete(url, PROMPT, 1) for _ in range(3 if prompts else 0)]
     print("seconds for each prompt:", *(f"{each:.3f}" for each in times), file=sys.stderr)
-    return Speeds(decode, PROMPT / min(times) if times else None, counts and counts[0] / counts[1])
+    traffic = (counts[0] / counts[1], counts[2] / counts[3]) if counts else ()
+    return Speeds(decode, PROMPT / min(times) if times else None, *traffic)
 
 
 def llama_settings(path: Path, case: Case, shares: Sequence[float]) -> list[list[list[object]]]:
@@ -125,18 +134,17 @@ def llama_settings(path: Path, case: Case, shares: Sequence[float]) -> list[list
     copied = max(len(layer) * info.size for layer in layout.experts for info in layer[0])
     room = case.vram * 1024 - (dense + kept + copied) // MIB
     cached = [*loading, "-ngl", 99, "-cmoe", "-fit", "off", "-ub", 128, "--moe-cache-cpu-share"]
-    # `--numa` turns off the kernel's read-ahead, which may push experts out of a full page cache.
     return [fitted] + [
-        [[*cached, share, *more, "--moe-cache-mib", room - spare] for spare in LLAMA_OVERHEADS_MIB]
+        [[*cached, share, "--moe-cache-mib", room - spare] for spare in LLAMA_OVERHEADS_MIB]
         for share in shares
-        for more in ([["--numa", "distribute"], []] if case.ram else [[]])
     ]
 
 
 def report(name: str, engine: str, speeds: Speeds) -> None:
     prompt = f"{speeds.prompt:,.0f}" if speeds.prompt else ""
     hits = f"{speeds.hits:.0%}" if speeds.hits else ""
-    print(f"| {name} | {engine} | {speeds.decode:.2f} | {prompt} | {hits} |", flush=True)
+    disk = f"{speeds.disk_bytes_per_token / 1e6:.0f}" if speeds.disk_bytes_per_token else ""
+    print(f"| {name} | {engine} | {speeds.decode:.2f} | {prompt} | {hits} | {disk} |", flush=True)
 
 
 def compare(name: str, args: argparse.Namespace) -> None:
@@ -185,7 +193,8 @@ def main() -> None:
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(unknown)}")
     args.folder.mkdir(parents=True, exist_ok=True)
-    print(f"| case | engine | decode | prompt of {PROMPT:,} | hits |\n|---|---|---|---|---|")
+    print(f"| case | engine | decode | prompt of {PROMPT:,} | hits | MB a token from the disk |")
+    print("|---|---|---|---|---|---|")
     for name in args.cases or CASES:
         compare(name, args)
 

@@ -70,6 +70,8 @@ SCALES = {
     Type.Q6_K: {208: 1.46e-5},
     Type.Q5_0: {0: 2.2e-3},
     NewerType.Q2_0: {0: 2.8e-2},
+    Type.Q3_K: {108: 4.6e-4},
+    Type.IQ2_XXS: {0: 3.8e-4},
 }
 Sizes = dict[str, tuple[int, ...]]
 Table = list[tuple[str, tuple[int, ...], Type]]

@@ -278,6 +278,21 @@ def test_an_interrupted_triton_pass_leaves_no_wrong_expert_behind(plan, monkeypa
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("type_name", ["IQ2_XXS", "Q3_K"])
+def test_tall_products_on_a_gpu_give_the_same_bits_wherever_an_expert_lives(type_name, tmp_path):
+    shape = synthetic.Shape(2, 2048, 768, 32, 4, tied=False, vocabulary=512, experts=16, used=8)
+    path = synthetic.write(tmp_path / "wide.gguf", shape, type_name)
+    plan = running.plan_for(path, device=DEVICE, ctx_size=128, no_cpu_experts=True)
+    on_cpu, logits = running.plan_for(path, device="cpu", ctx_size=128), []
+    for each in (plan, running.squeezed(plan, 0, 96 * MIB), on_cpu):
+        with loaded(each) as model:
+            logits.append(logits_of(model, some_passes(0, *[1] * 12)).cpu())
+    resident, offloaded, expected = logits
+    assert torch.equal(offloaded, resident)
+    assert ((resident - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.05
+
+
+@pytest.mark.gpu
 def test_a_read_that_fails_within_a_graph_ends_in_an_error(small, tmp_path):
     path = tmp_path / "copy.gguf"
     path.write_bytes(small.read_bytes())
