@@ -13,10 +13,11 @@ import itertools
 import json
 import random
 import re
+import signal
 import sys
 import time
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +53,7 @@ CASES = {
 PROMPT, CONTEXT, SECONDS, MOST_TOKENS = 2048, 4096, 2.0, 512
 THRASHING_S = 10
 """A server whose answer takes this much longer than was meant is not warmed up any further."""
+SLOW_PYTHON = Path(__file__).with_name("slow_python.py")
 COUNTERS = (
     "expert_hits_total",
     "expert_uses_total",
@@ -104,20 +106,28 @@ def warmed_count(url: str, warm_up_s: float) -> int:
     return count
 
 
-def measure(
-    command: Sequence[object], case: Case, path: Path, warm_up_s: float, *, prompts: bool
-) -> Speeds:
-    random.seed(0)
-    if case.ram:
-        smaller_pc.evict(path)
-    with race.serving(command, case.vram, case.ram) as (url, _):
-        count, before = warmed_count(url, warm_up_s), expert_counts(url)
-        decode = count / (complete(url, 1, count + 1) - complete(url, 1, 1))
-        counts = [new - old for new, old in zip(expert_counts(url), before, strict=True)]
-        times = [complete(url, PROMPT, 1) for _ in range(3 if prompts else 0)]
+def speeds_of(url: str, count: int, *, prompts: bool) -> Speeds:
+    before = expert_counts(url)
+    decode = count / (complete(url, 1, count + 1) - complete(url, 1, 1))
+    counts = [new - old for new, old in zip(expert_counts(url), before, strict=True)]
+    times = [complete(url, PROMPT, 1) for _ in range(3 if prompts else 0)]
     print("seconds for each prompt:", *(f"{each:.3f}" for each in times), file=sys.stderr)
     traffic = (counts[0] / counts[1], counts[2] / counts[3]) if counts else ()
     return Speeds(decode, PROMPT / min(times) if times else None, *traffic)
+
+
+def measure(
+    command: Sequence[object], case: Case, path: Path, warm_up_s: float, *, prompts: bool
+) -> Iterator[Speeds]:
+    """A server's speeds, and then those with slow Python if it can switch to that."""
+    random.seed(0)
+    if case.ram:
+        smaller_pc.evict(path)
+    with race.serving(command, case.vram, case.ram) as server:
+        yield speeds_of(server.url, warmed_count(server.url, warm_up_s), prompts=prompts)
+        if SLOW_PYTHON in command:
+            server.process.send_signal(signal.SIGUSR1)
+            yield speeds_of(server.url, warmed_count(server.url, warm_up_s / 4), prompts=prompts)
 
 
 def llama_settings(path: Path, case: Case, shares: Sequence[float]) -> list[list[list[object]]]:
@@ -158,22 +168,17 @@ def compare(name: str, args: argparse.Namespace) -> None:
             name, "noria plan", Speeds(plan["predicted"]["tokens_per_s"], None, plan["hit_rate"])
         )
     serve = ["serve", *model, "--port", "{port}", "--parallel", 1]
-    ours = {"noria": ["-m", "noria", *serve]}
-    if args.slow_python:
-        ours["noria, slow Python"] = [Path(__file__).with_name("slow_python.py"), *serve]
-    for engine, words in ours.items():
-        report(
-            name,
-            engine,
-            measure([sys.executable, *words], case, path, args.warm_up, prompts=prompts),
-        )
+    ours = [sys.executable, *([SLOW_PYTHON] if args.slow_python else ["-m", "noria"]), *serve]
+    for number, speeds in enumerate(measure(ours, case, path, args.warm_up, prompts=prompts)):
+        report(name, "noria, slow Python" if number else "noria", speeds)
     server = [args.llama_server, "-m", path, "--port", "{port}", "-c", CONTEXT, "-np", 1]
     server += ["-fa", "on", "-t", default_threads(), "--cache-ram", 0, "--no-warmup"]
     for tries in llama_settings(path, case, args.cpu_shares) if args.llama_server else ():
         for flags in tries:
             with suppress(race.ServerError, OSError):
                 takes_prompts = prompts and PROMPT in flags
-                speeds = measure([*server, *flags], case, path, args.warm_up, prompts=takes_prompts)
+                command = [*server, *flags]
+                (speeds,) = measure(command, case, path, args.warm_up, prompts=takes_prompts)
                 report(name, " ".join(map(str, ["llama-server", *flags])), speeds)
                 break
         else:

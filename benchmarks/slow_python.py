@@ -2,11 +2,13 @@
 
     python benchmarks/slow_python.py serve MODEL
 
-Another thread holds the interpreter's lock for half of the time. Native code and the GPU run on.
+It runs at full speed until it gets SIGUSR1, so one server can be timed both ways. From then on,
+another thread holds the interpreter's lock for half of the time. Native code and the GPU run on.
 """
 
 import ctypes
 import runpy
+import signal
 import sys
 import threading
 import time
@@ -37,11 +39,15 @@ def loop_seconds() -> float:
     return timeit.timeit("sum(n * n for n in range(1000))", number=2000)
 
 
-def main() -> None:
+def slow_down(*_: object) -> None:
     before = loop_seconds()
     sys.setswitchinterval(TURN_NS / 4e9)
     threading.Thread(target=take_turns, daemon=True).start()
     print(f"Python takes {loop_seconds() / before:.2f} times as long", file=sys.stderr)
+
+
+def main() -> None:
+    signal.signal(signal.SIGUSR1, slow_down)
     runpy.run_module("noria", run_name="__main__")
 
 
