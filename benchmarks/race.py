@@ -110,19 +110,11 @@ def wait_until_ready(server: subprocess.Popen[bytes], url: str) -> None:
     raise ServerError(f"{server.args} ended before it was ready")
 
 
-class Server(NamedTuple):
-    """A server that is ready, and the seconds that it took to start."""
-
-    url: str
-    start_s: float
-    process: subprocess.Popen[bytes]
-
-
 @contextmanager
 def serving(
     command: Sequence[object], vram: float | None, ram: float | None = None
-) -> Iterator[Server]:
-    """Run a server within so many GiB, on `{port}`."""
+) -> Iterator[tuple[str, float]]:
+    """Run a server within so many GiB, on `{port}`. Yields its address, and its time to start."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, words = f"http://127.0.0.1:{port}", [str(word).format(port=port) for word in command]
@@ -131,7 +123,7 @@ def serving(
         with subprocess.Popen([*prefix, *words], stdout=sys.stderr) as server:
             try:
                 wait_until_ready(server, url)
-                yield Server(url, time.perf_counter() - start, server)
+                yield url, time.perf_counter() - start
             finally:
                 server.kill()
 
@@ -146,7 +138,7 @@ def main() -> None:
     if not command or any(case.partition(":")[0] not in CASES for case in args.cases):
         parser.error("give known cases, then --, then the server's command")
     prompts = [json.loads(line)["prompt"] for line in args.prompts.read_text().splitlines()]
-    with serving(command, args.vram) as (url, ready, _):
+    with serving(command, args.vram) as (url, ready):
         first = ready + ask(url, "Count from one to twenty.", max_tokens=12).wait
         print(json.dumps({"ready_s": round(ready, 1), "first_token_s": round(first, 1)}))
         for case in args.cases:

@@ -137,18 +137,18 @@ def test_product_of_every_type(rig, type_name, rows):
 @pytest.mark.parametrize("has_experts", [False, True])
 @pytest.mark.parametrize("type_name", tiles.TALL_TYPES)
 def test_one_row_in_tall_strips(type_name, has_experts):
-    """Five blocks leave the second turn part empty, and every other row off a word's boundary.
+    """Nine blocks leave the third turn part empty, and every other row off a word's boundary.
 
     No matrix ends with a whole strip, and some warps have none in the last round.
     """
     from noria.kernels.triton.backend import TritonBackend
 
     device = Rig("triton").device
-    limits = LIMITS if has_experts else replace(LIMITS, used_experts=0)
+    limits = replace(LIMITS, inputs=2304, used_experts=LIMITS.used_experts * has_experts)
     backend = TritonBackend(limits, device, tiles.Card(1, (tiles.Method(1, False, False),)))
     shapes = [(37, 9, 11), (113, 30, 57), (195,)] if device.type == "cuda" else [(19, 9)]
     for counts in shapes:
-        inputs = 1280 if len(counts) > 1 else 2048
+        inputs = 2304 if len(counts) > 1 else 2048
         pairs = [random_matrix(type_name, n, inputs, n, device) for n in counts]
         x, before = randn(1, inputs), randn(1, sum(counts) + 32, seed=1)
         out, matrices = before.to(device, copy=True), [matrix for matrix, _ in pairs]

@@ -48,7 +48,9 @@ def test_a_cache_that_cannot_be_written(tmp_path):
 @pytest.mark.parametrize("outputs", [(57_344,), (8192, 1024, 1024), (8192, 9), (768,) * 16])
 def test_tall_strips_cover_their_matrices_and_fit_in_each(multiprocessors, outputs):
     card = Card(multiprocessors, ())
-    alone, shared = (tiles.tall(card, outputs, TYPES["IQ2_S"], each) for each in (False, True))
+    alone, shared = (
+        tiles.tall(card, outputs, 4096, TYPES["IQ2_S"], each) for each in (False, True)
+    )
     height = tiles.STRIP_WARPS * alone.rows
     assert height <= min(outputs) and alone.rows * alone.prefetches <= 32
     assert alone.strips == sum(-(-count // height) for count in outputs)
@@ -57,7 +59,7 @@ def test_tall_strips_cover_their_matrices_and_fit_in_each(multiprocessors, outpu
 
 
 @pytest.mark.parametrize(
-    ("name", "outputs"), [("Q4_K", [8192]), ("Q3_K", [8192, 7]), ("Q3_K", [64])]
+    ("name", "outputs"), [("Q4_K", [8192]), ("Q3_K", [8192, 7]), ("Q3_K", [64]), ("Q2_K", [8192])]
 )
 def test_other_types_and_small_matrices_are_not_cut_into_tall_strips(name, outputs):
-    assert tiles.tall(Card(82, ()), outputs, TYPES[name], has_experts=False) is None
+    assert tiles.tall(Card(82, ()), outputs, 768, TYPES[name], has_experts=False) is None

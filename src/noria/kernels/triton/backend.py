@@ -320,8 +320,8 @@ class TritonBackend:
         abc = (*(matrix.data.data_ptr() for matrix in matrices), *absent, *counts, *absent)
         lut, *row = self._launch.matrix_layout(matrices[0])
         common = (*abc, lut, *row, out, scale, int(add))
-        is_one_row = x.form == _SHORTS
-        if is_one_row and (cut := tiles.tall(self._card, counts, kind, bool(self._grouped))):
+        is_one_row, has_experts = x.form == _SHORTS, self._grouped is not None
+        if is_one_row and (cut := tiles.tall(self._card, counts, x.width, kind, has_experts)):
             self._launch(
                 tall.tall_one_row, (cut.programs,), *abc, lut, cut.strips, out, scale, int(add),
                 *x.buffers, *DECODERS[kind.name], cut.rows, *row, cut.prefetches, cut.warps,

@@ -179,11 +179,11 @@ def q8_0(row: tensor, group: tensor, lut: tensor) -> Group:
 
 # | 16 x (min:4, scale:4) | 2 x 32 bytes, each byte with 2 bits of four groups | d | dmin |
 @triton.jit
-def q2_k(row: tensor, group: tensor, lut: tensor) -> Group:
+def q2_k(row: "tensor | Spaced", group: tensor, lut: tensor) -> Group:
     """Decode a group of Q2_K weights."""
-    block, sub = locate(row, group, 84)
-    words = load_words(block + 16 + (sub >> 2) * 32, 8, 4)
-    packed, factors = load_short(block + sub * 2), load_words(block + 80, 1, 4)[0]
+    block, sub = locate_spaced(row, group, 84)
+    words = words_at(block, (sub >> 2) * 32 + 16, 8, 4)
+    packed, factors = short_at(block, sub * 2), words_at(block, 80, 1, 4)[0]
     d, dmin = half(factors), half(factors >> 16)
     return (
         [(word >> ((sub & 3) * 2)) & PAIRS for word in words],

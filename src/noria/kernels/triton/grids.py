@@ -33,6 +33,7 @@ from noria.kernels.triton.words import (
     funnel,
     half,
     pick_bytes,
+    window,
 )
 
 _SEVEN_APART = constexpr(0x00204081)
@@ -76,7 +77,10 @@ def _iq2_codes(entry: tensor, signs: tensor, group: tensor) -> Words:
 def iq2_xxs(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     """Decode a group of IQ2_XXS weights. Their signs are looked up in the grid's spare bits."""
     block, sub = locate_spaced(row, group, 66)
-    indices, rest = words_at(block, sub * 8 + 2, 2, 2)
+    # With these three words, and not the next three, a warp's four blocks use different L1 banks.
+    before = block[0] + sub * 8
+    cover, bits = words_at((before & -4, block[1]), 0, 3, 4), (before.to(tl.uint32) & 2) * 8 + 16
+    indices, rest = window(cover[0], cover[1], bits), window(cover[1], cover[2], bits)
     codes = ()
     for i in tl.static_range(4):
         codes += _iq2_codes(row_word(lut, indices, i, 4), row_word(lut, rest << i, i, 4), group)

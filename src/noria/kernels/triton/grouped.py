@@ -177,8 +177,8 @@ class GroupedProducts:
                     self._extra, inputs, None if int8 else own.values, own.extra, form, int8,
                     _BLOCK, tokens,
                 )  # fmt: skip
-            chosen = [outputs] * len(roles) * self._used
-            if tokens == 1 and (cut := tiles.tall(self._card, chosen, type, has_experts=True)):
+            chosen = [outputs] * len(roles) * self._used, inputs, type
+            if tokens == 1 and (cut := tiles.tall(self._card, *chosen, has_experts=True)):
                 programs = math.ceil(outputs / (cut.warps * cut.rows))
                 self._launch(
                     experts.tall_one_row, (programs, len(roles), count), *task, lut, *own,

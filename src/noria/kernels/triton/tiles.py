@@ -12,7 +12,7 @@ from noria.formats.tensor_types import EXL2, TensorType
 from noria.kernels.codebooks import GRID_TYPES
 from noria.kernels.triton.scratch import SPLIT_ROWS
 
-TALL_TYPES = (*GRID_TYPES, "Q3_K")
+TALL_TYPES = (*GRID_TYPES, "Q2_K", "Q3_K")
 STRIP_WARPS, TALL_REGISTERS = 4, 128
 """The warps that share a strip of a tall product, and the registers of each of their threads."""
 _TALL_WARPS = 16
@@ -104,7 +104,7 @@ def one_row(card: Card, outputs: int, inputs: int, kind: TensorType) -> OneRowTi
 
 
 def tall(
-    card: Card, outputs: Sequence[int], kind: TensorType, has_experts: bool
+    card: Card, outputs: Sequence[int], inputs: int, kind: TensorType, has_experts: bool
 ) -> TallTile | None:
     """The strips in which these matrices take least time, or None if `one_row` suits them better.
 
@@ -112,6 +112,8 @@ def tall(
     """
     heights = range(min(min(outputs) // STRIP_WARPS, 8), 1, -1)
     if kind.name not in TALL_TYPES or sum(outputs) < 24 * card.multiprocessors or not heights:
+        return None
+    if kind.name == "Q2_K" and inputs < 2048:  # It is cheap to decode, so only long rows gain.
         return None
     strips = {n: sum(math.ceil(count / (STRIP_WARPS * n)) for count in outputs) for n in heights}
     at_once = card.multiprocessors * _TALL_WARPS // STRIP_WARPS
