@@ -5,20 +5,21 @@
 It writes the Q4_K_M models that FOLDER lacks, and needs root for a limit on RAM. One client times
 both servers. Prompts are random tokens, and answers are sampled at a temperature that keeps them
 varied. llama-server runs with as many layers resident as fit, and with its expert cache at each CPU
-share. With a limit on RAM it maps the file, so first give the disk Linux's usual read-ahead.
+share. With a limit on RAM it maps the file, and a read-ahead of megabytes makes it thrash.
 """
 
 import argparse
 import itertools
 import json
+import os
 import random
 import re
-import signal
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -106,8 +107,8 @@ def warmed_count(url: str, warm_up_s: float) -> int:
     return count
 
 
-def speeds_of(url: str, count: int, *, prompts: bool) -> Speeds:
-    before = expert_counts(url)
+def measure(url: str, warm_up_s: float, *, prompts: bool) -> Speeds:
+    count, before = warmed_count(url, warm_up_s), expert_counts(url)
     decode = count / (complete(url, 1, count + 1) - complete(url, 1, 1))
     counts = [new - old for new, old in zip(expert_counts(url), before, strict=True)]
     times = [complete(url, PROMPT, 1) for _ in range(3 if prompts else 0)]
@@ -116,18 +117,13 @@ def speeds_of(url: str, count: int, *, prompts: bool) -> Speeds:
     return Speeds(decode, PROMPT / min(times) if times else None, *traffic)
 
 
-def measure(
-    command: Sequence[object], case: Case, path: Path, warm_up_s: float, *, prompts: bool
-) -> Iterator[Speeds]:
-    """A server's speeds, and then those with slow Python if it can switch to that."""
+@contextmanager
+def serving(command: Sequence[object], case: Case, path: Path) -> Iterator[str]:
     random.seed(0)
     if case.ram:
         smaller_pc.evict(path)
-    with race.serving(command, case.vram, case.ram) as server:
-        yield speeds_of(server.url, warmed_count(server.url, warm_up_s), prompts=prompts)
-        if SLOW_PYTHON in command:
-            server.process.send_signal(signal.SIGUSR1)
-            yield speeds_of(server.url, warmed_count(server.url, warm_up_s / 4), prompts=prompts)
+    with race.serving(command, case.vram, case.ram) as (url, _):
+        yield url
 
 
 def llama_settings(path: Path, case: Case, shares: Sequence[float]) -> list[list[list[object]]]:
@@ -168,17 +164,22 @@ def compare(name: str, args: argparse.Namespace) -> None:
             name, "noria plan", Speeds(plan["predicted"]["tokens_per_s"], None, plan["hit_rate"])
         )
     serve = ["serve", *model, "--port", "{port}", "--parallel", 1]
-    ours = [sys.executable, *([SLOW_PYTHON] if args.slow_python else ["-m", "noria"]), *serve]
-    for number, speeds in enumerate(measure(ours, case, path, args.warm_up, prompts=prompts)):
-        report(name, "noria, slow Python" if number else "noria", speeds)
+    with tempfile.TemporaryDirectory() as folder:
+        os.mkfifo(switch := Path(folder, "switch"))
+        program = [SLOW_PYTHON, switch] if args.slow_python else ["-m", "noria"]
+        with serving([sys.executable, *program, *serve], case, path) as url:
+            report(name, "noria", measure(url, args.warm_up, prompts=prompts))
+            if args.slow_python:
+                engine = f"noria, Python taking {float(switch.read_text()):.1f} times as long"
+                report(name, engine, measure(url, args.warm_up / 4, prompts=prompts))
     server = [args.llama_server, "-m", path, "--port", "{port}", "-c", CONTEXT, "-np", 1]
     server += ["-fa", "on", "-t", default_threads(), "--cache-ram", 0, "--no-warmup"]
     for tries in llama_settings(path, case, args.cpu_shares) if args.llama_server else ():
         for flags in tries:
             with suppress(race.ServerError, OSError):
                 takes_prompts = prompts and PROMPT in flags
-                command = [*server, *flags]
-                (speeds,) = measure(command, case, path, args.warm_up, prompts=takes_prompts)
+                with serving([*server, *flags], case, path) as url:
+                    speeds = measure(url, args.warm_up, prompts=takes_prompts)
                 report(name, " ".join(map(str, ["llama-server", *flags])), speeds)
                 break
         else:

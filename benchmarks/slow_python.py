@@ -1,18 +1,18 @@
 """Run a command of noria's as on a PC whose Python is half as fast.
 
-    python benchmarks/slow_python.py serve MODEL
+    mkfifo SWITCH; python benchmarks/slow_python.py SWITCH serve MODEL
 
-It runs at full speed until it gets SIGUSR1, so one server can be timed both ways. From then on,
+It runs at full speed until someone reads SWITCH, which gives the measured slowdown. From then on,
 another thread holds the interpreter's lock for half of the time. Native code and the GPU run on.
 """
 
 import ctypes
 import runpy
-import signal
 import sys
 import threading
 import time
 import timeit
+from pathlib import Path
 
 TURN_NS = 100_000
 _SET_TIMER_SLACK = 29
@@ -39,15 +39,18 @@ def loop_seconds() -> float:
     return timeit.timeit("sum(n * n for n in range(1000))", number=2000)
 
 
-def slow_down(*_: object) -> None:
-    before = loop_seconds()
-    sys.setswitchinterval(TURN_NS / 4e9)
-    threading.Thread(target=take_turns, daemon=True).start()
-    print(f"Python takes {loop_seconds() / before:.2f} times as long", file=sys.stderr)
+def slow_down_when_read(switch: Path) -> None:
+    """A signal might be lost, since LLVM installs handlers of its own as kernels compile."""
+    with switch.open("w") as reader:
+        before = loop_seconds()
+        sys.setswitchinterval(TURN_NS / 4e9)
+        threading.Thread(target=take_turns, daemon=True).start()
+        print(loop_seconds() / before, file=reader)
 
 
 def main() -> None:
-    signal.signal(signal.SIGUSR1, slow_down)
+    switch = Path(sys.argv.pop(1))
+    threading.Thread(target=slow_down_when_read, args=[switch], daemon=True).start()
     runpy.run_module("noria", run_name="__main__")
 
 
