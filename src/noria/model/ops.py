@@ -1,7 +1,6 @@
 """The operations that blocks are made of, with the workspace and weight vectors that they use."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from noria.formats.checkpoint import TensorInfo
 from noria.formats.config import Config
 from noria.formats.reading import read_vector
 from noria.kernels.interface import Backend, Matrix
+from noria.kernels.views import cached_views
 from noria.model.adapters import LowRank
-from noria.model.passes import KEPT_SHAPES
 from noria.planning.capacity import Workspace
 from noria.planning.plan import Plan
 
@@ -25,7 +24,7 @@ class Ops:
         self.backend, self.config = backend, plan.checkpoint.config
         self._device = device = torch.device(plan.device.name)
         self.intermediate = memory = torch.empty(sizes.intermediate, device=device)
-        self.intermediate_rows = lru_cache(KEPT_SHAPES)(
+        self.intermediate_rows = cached_views(
             lambda rows, width: memory[: rows * width].view(-1, width)
         )
         """The start of `intermediate`, as so many rows of some width."""

@@ -1,9 +1,9 @@
 """A pass as plain data, and its translation into the tensors that kernels read."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,13 +14,12 @@ from torch import Tensor
 
 from noria.kernels.graphs import GRAPH_ROWS
 from noria.kernels.interface import PATH_WIDTH, STATE_FIELDS, Rows
+from noria.kernels.views import cached_slices, cached_views
 from noria.kvcache.page_tables import CachedSequence
 from noria.kvcache.state_pool import StatePass
 from noria.planning.capacity import Capacity, Workspace
 
 MAX_DEPTH = PATH_WIDTH - 1
-KEPT_SHAPES = 64
-"""Making a pass's views would take longer than describing a single row."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,6 @@ class Chunk(NamedTuple):
     tokens: list[int]
     ids: Tensor
     rows: Rows
-
-
-def cached_slices(tensor: Tensor) -> Callable[[int, int], Tensor]:
-    """A function from a start and a length to that slice, which reuses its latest views."""
-    return lru_cache(KEPT_SHAPES)(lambda start, length: tensor[start : start + length])
 
 
 def ancestry(parents: Sequence[int], span: int) -> NDArray[np.uint8]:
@@ -126,7 +120,7 @@ class PassBuilder:
         self._ancestry = torch.empty(4 * sizes.ancestry, dtype=torch.uint8, device=device).view(
             capacity.pass_rows, -1
         )
-        self._views = lru_cache(KEPT_SHAPES)(partial(_views, numbers, self._ancestry))
+        self._views = cached_views(partial(_views, numbers, self._ancestry))
         # This must not be pinned: a copy from pageable memory has read it by the time it returns.
         self._staging = memoryview(bytearray(numbers.nbytes))
         self._on_host = cached_slices(torch.frombuffer(self._staging, dtype=torch.int32))

@@ -15,6 +15,7 @@ from noria.formats.blocks.ngram_embedding import NgramEmbeddingSpec
 from noria.kernels.graphs import GRAPH_ROWS, MAX_GRAPHS, GraphCache
 from noria.kernels.interface import Backend, Matrix, Rows
 from noria.kernels.pages import pages_for
+from noria.kernels.views import cached_slices
 from noria.kvcache.page_tables import CachedSequence
 from noria.kvcache.pages import KVPages, Pages
 from noria.kvcache.states import RecurrentStates, States
@@ -22,7 +23,7 @@ from noria.model.blocks import IMPLEMENTATIONS
 from noria.model.blocks.block import Block, BlockContext
 from noria.model.ngram_lookup import NgramLookup
 from noria.model.ops import Ops
-from noria.model.passes import Chunk, PassBuilder, Segment, cached_slices
+from noria.model.passes import Chunk, PassBuilder, Segment
 from noria.model.per_layer_table import PerLayerTable
 from noria.moe.device_routing import DeviceRouting, Experts
 from noria.moe.runner import ExpertRunner

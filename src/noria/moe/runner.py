@@ -22,6 +22,7 @@ from noria.kernels.interface import (
     Mailbox,
 )
 from noria.kernels.mailbox import REPLY, reply_words, request_words
+from noria.kernels.views import cached_views
 from noria.moe.biases import has_scales, read_biases, read_router_biases
 from noria.moe.cache import ExpertCache
 from noria.moe.eviction import LONG_PASS_SHARE, use_weight
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
     from noria.kernels.cpu.backend import CpuBackend
 
 _TIMED_BYTES = 200e6
-_KEPT_VIEWS = 64
 
 
 class ExpertBuffers:
@@ -92,7 +92,7 @@ class ExpertRunner:
         self.routed = gate_up.new_empty(plan.capacity.pass_rows, config.experts.routed_width)
         """For each row: its input to the experts, two routers' logits, and their choices."""
         inputs, rest = self.routed.tensor_split([config.width], 1)
-        self.router_buffers = functools.lru_cache(_KEPT_VIEWS)(
+        self.router_buffers = cached_views(
             lambda first, rows: (inputs[first : first + rows], rest[first : first + rows])
         )
         """Some rows of `routed`, as the experts' inputs and the columns after those."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -13,9 +12,9 @@ from noria.kernels.triton import operands, products
 from noria.kernels.triton.decoders import DECODERS
 from noria.kernels.triton.launcher import Launcher
 from noria.kernels.triton.scratch import SLAB_SIDE
+from noria.kernels.views import cached_views
 
 _RUN: int = operands.RUN.value
-_KEPT_VIEWS = 64
 
 
 class CublasProducts:
@@ -23,7 +22,7 @@ class CublasProducts:
 
     def __init__(self, launch: Launcher, slab: Tensor, row_scales: Tensor) -> None:
         self._launch, self._slab, self._row_scales = launch, slab, row_scales
-        self._view = lru_cache(_KEPT_VIEWS)(Tensor.as_strided)
+        self._view = cached_views(Tensor.as_strided)
 
     def multiply(
         self, values: Tensor, matrices: Sequence[Matrix], out: Tensor, scale: float, add: bool

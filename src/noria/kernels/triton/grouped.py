@@ -4,7 +4,7 @@ import itertools
 import math
 import struct
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +21,9 @@ from noria.kernels.triton.buffers import OperandBuffers
 from noria.kernels.triton.decoders import DECODERS
 from noria.kernels.triton.launcher import Launcher
 from noria.kernels.triton.tiles import Card, next_pow2
+from noria.kernels.views import cached_views
 
-_WORKLISTS, _GRAPHS, _KEPT_VIEWS = 16, 512, 64
+_WORKLISTS, _GRAPHS = 16, 512
 _LINE: int = experts.LINE.value
 _RUN: int = operands.RUN.value
 _BLOCK = 1024
@@ -63,7 +64,7 @@ class GroupedProducts:
         self._writable = [worklist.numpy() for worklist in self._worklists]
         size += 3 * max(limits.pass_rows, limits.rows) * self._used
         self.worklist = on_device = torch.zeros(size, dtype=torch.int64, device=launch.device)
-        self._worklist_from = lru_cache(_KEPT_VIEWS)(lambda start: on_device[start:])
+        self._worklist_from = cached_views(lambda start: on_device[start:])
         self.operand = OperandBuffers(self._operand, self._extra)
         self._graphs = GraphCache(launch.capture, _GRAPHS)
         self._queued = 0
