@@ -13,7 +13,7 @@ from noria.model.ops import load_vector
 from noria.model.passes import Chunk
 from noria.model.stage import LocalStage
 from noria.planning.plan import Plan
-from noria.streaming.store import WeightStore, as_matrix
+from noria.streaming.store import WeightStore
 
 
 class HeadStage(LocalStage):
@@ -74,9 +74,6 @@ class HeadStage(LocalStage):
     def _embedding(self, chunk: Chunk) -> tuple[Matrix, Tensor]:
         """A level of a tree waits for the host, if that must fetch the rows."""
         owner = self._owner(EMBEDDING)
-        info, count = owner.plan.layout.ends[1], len(chunk.ids)
-        if table := owner.weights.resident(info):
+        if table := owner.weights.resident(owner.plan.layout.ends[1]):
             return table, chunk.ids
-        rows = owner.weights.embedding_rows(chunk.ids.tolist())
-        data = self._embedding_bytes(0, len(rows)).copy_(rows, non_blocking=True)
-        return as_matrix(info, data)._replace(outputs=count), self._counting(0, count)
+        return self._uploaded_embedding(owner, chunk.ids.tolist())

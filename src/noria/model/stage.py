@@ -332,10 +332,14 @@ class LocalStage:
 
     def _embedding(self, chunk: Chunk) -> tuple[Matrix, Tensor]:
         """A table on the device, and the rows of it that the chunk needs."""
-        info, count = self.plan.layout.ends[1], len(chunk.tokens)
-        if table := self.weights.resident(info):
+        if table := self.weights.resident(self.plan.layout.ends[1]):
             return table, chunk.ids
-        rows = self.weights.embedding_rows(chunk.tokens)
+        return self._uploaded_embedding(self, chunk.tokens)
+
+    def _uploaded_embedding(self, owner: "LocalStage", tokens: list[int]) -> tuple[Matrix, Tensor]:
+        """As `_embedding`, for a table that its owner holds in RAM or on disk."""
+        info, count = owner.plan.layout.ends[1], len(tokens)
+        rows = owner.weights.embedding_rows(tokens)
         data = self._embedding_bytes(0, rows.shape[0]).copy_(rows, non_blocking=True)
         return Matrix(data, info.type, count, info.shape[1], info.scale), self._counting(0, count)
 
