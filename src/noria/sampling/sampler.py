@@ -85,8 +85,6 @@ class Sampler:
 
     def _survivors(self, values: NDArray[np.float64]) -> int:
         """How many of the sorted candidates pass top-p and min-p."""
-        if not self.settings.min_p and self.settings.top_p == 1:
-            return len(values)
         odds = np.exp(values - values[0])
         count = int(np.count_nonzero(odds >= self.settings.min_p))
         if self.settings.top_p < 1:
