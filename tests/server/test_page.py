@@ -175,8 +175,10 @@ def test_a_reload_during_an_answer_keeps_its_start(page, script, step):
 def test_markdown_is_formatted_and_its_code_can_be_copied(visit, script, host):
     """The second host is no secure context, so the browser gives it no clipboard API."""
     page = visit(host=host)
-    script("- one\n- two\n\n|a|b|\n|-|-|\n|1|2|\n\n```py\nif a < b:\n  f()\n```")
+    script("- one\n- two\n\n|a|b|\n|-|-|\n|1|2|\n\n```py\nif a < b:\n  f()\n```\n\nDone.")
     answer = ask(page, "ki")
+    # Formatting lags behind the stream, and until then the code may end with half of its fence.
+    expect(answer.locator("p", has_text="Done.")).to_be_visible()
     expect(answer.locator("li")).to_have_text(["one", "two"])
     expect(answer.locator("td")).to_have_text(["1", "2"])
     expect(answer.locator("pre")).to_contain_text("f()")
