@@ -1,4 +1,4 @@
-"""Run noria as a user does, in a temporary folder that holds a release's models."""
+"""Run noria as a user does, in a temporary folder that holds the tiny models."""
 
 import fcntl
 import io
@@ -17,11 +17,13 @@ import noria
 from noria.cli.main import main
 
 RELEASES = Path(__file__).resolve().parent / "releases"
+MODELS = RELEASES.with_name("models")
 FIXED_PATH = Path("/tmp/noria-compatibility")
-"""Three stored formats are keyed by absolute paths, so their tests run where they were recorded."""
+"""Some stored formats are keyed by absolute paths, so their tests run where they were recorded."""
 MTIME_NS = 1_700_000_000 * 10**9
-"""The modification time of every model file. Git does not keep it, and two formats depend on it."""
+"""The modification time of each model file. Git does not keep it, but some formats depend on it."""
 GREEDY = "--device cpu --temp 0 -n 8"
+EXAMPLES = [{"prompt": f"After {n}?", "answer": str(n + 1)} for n in range(4)]
 NORIA = [sys.executable, "-m", "noria"]
 
 
@@ -86,9 +88,9 @@ def copy_private(source, target):
 
 
 @contextmanager
-def workspace(release, folder):
-    """Work in `folder`, with the release's models in `models` and an empty cache in `cache`."""
-    shutil.copytree(release / "models", folder / "models")
+def workspace(folder):
+    """Work in `folder`, with the tiny models in `models` and an empty cache in `cache`."""
+    shutil.copytree(MODELS, folder / "models")
     for path in (folder / "models").rglob("*"):
         os.utime(path, ns=(MTIME_NS, MTIME_NS))
     # The compiled CPU kernels stay shared, since compiling them again would take most of the time.
@@ -111,7 +113,7 @@ def workspace(release, folder):
 
 
 @contextmanager
-def fixed_workspace(release):
+def fixed_workspace():
     """A workspace at `FIXED_PATH`. A lock makes parallel test processes take turns."""
     lock_path = FIXED_PATH.with_suffix(".lock")
     if not lock_path.exists():
@@ -121,7 +123,7 @@ def fixed_workspace(release):
         shutil.rmtree(FIXED_PATH, ignore_errors=True)
         FIXED_PATH.mkdir(mode=0o700)
         try:
-            with workspace(release, FIXED_PATH):
+            with workspace(FIXED_PATH):
                 yield
         finally:
             shutil.rmtree(FIXED_PATH)

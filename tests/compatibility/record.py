@@ -1,4 +1,4 @@
-"""Freeze a release: record its public surface and stored files in `releases/VERSION`.
+"""Freeze a release: record its new surface and its stored files in `releases/VERSION`.
 
 python tests/compatibility/record.py CHECKOUT
 """
@@ -17,7 +17,7 @@ def main():
     # This replaces the script's folder on the path, so that `noria` is the checkout's.
     sys.path[:1] = [str(checkout / "src"), str(Path(__file__).resolve().parents[1])]
 
-    from compatibility import harness, stored, surface, tiny_models
+    from compatibility import harness, stored, surface
 
     import noria
 
@@ -28,15 +28,19 @@ def main():
     if release.exists():
         parser.error(f"{release} exists. Remove it to record this release again.")
 
-    tiny_models.write_models(release / "models")
+    (release / "surface").mkdir(parents=True)
     for observe in surface.OBSERVERS:
-        with harness.fixed_workspace(release):
+        with harness.fixed_workspace():
             facts = sorted(observe().items())
+        for earlier in harness.RELEASES.glob(f"*/surface/{observe.__name__}.json"):
+            known = harness.read_json(earlier).items()
+            facts = [fact for fact in facts if fact not in known]
+        if not facts:
+            continue
         lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in facts)
-        (release / "surface").mkdir(exist_ok=True)
         (release / f"surface/{observe.__name__}.json").write_text(f"{{\n{lines}\n}}\n")
     for name, (record, *arguments) in stored.RECORDERS.items():
-        with harness.fixed_workspace(release):
+        with harness.fixed_workspace():
             record(release / "stored" / name, *arguments)
     print(f"Recorded {release}.")
 

@@ -4,9 +4,13 @@ that wrote them and what it gave, so that a test can repeat it."""
 import shutil
 import struct
 from pathlib import Path
+from unittest import mock
 
+import torch
 from compatibility.harness import (
+    EXAMPLES,
     GREEDY,
+    invoke,
     read_json,
     read_jsonl,
     run,
@@ -28,6 +32,17 @@ def read_similarities(path):
     """An entry is a little-endian fp64 for each inner layer, and then their SHA-256."""
     numbers = path.read_bytes()[:-32]
     return struct.unpack(f"<{len(numbers) // 8}d", numbers)
+
+
+def read_expert_uses(path):
+    """An entry is a SHA-256, and then a little-endian fp32 for each expert."""
+    return [uses for (uses,) in struct.iter_unpack("<f", path.read_bytes()[32:])]
+
+
+def _write_documents():
+    for name, text in DOCUMENTS.items():
+        Path("docs", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("docs", name).write_text(text)
 
 
 def record_chat(target):
@@ -71,10 +86,39 @@ def record_batch(target, options):
         shutil.copy(name, target)
 
 
+def record_each_document(target):
+    _write_documents()
+    command = f"ask models/dense.gguf --docs docs --embedder models/embedder {GREEDY}"
+    command += " --each -p Why? -o out.jsonl --parallel 1"
+    run(command)
+    write_json(target / "expected.json", {"command": command, "rows": read_jsonl("out.jsonl")})
+    (target / "out.jsonl").write_bytes(Path("out.jsonl").read_bytes().splitlines(keepends=True)[0])
+    shutil.copy("out.jsonl.job", target)
+    shutil.copytree("docs", target / "docs")
+
+
+def record_training(target):
+    write_jsonl("examples.jsonl", EXAMPLES)
+    command = "train models/dense.gguf examples.jsonl --device cpu --rank 1 --steps 4 --lr 0.01"
+    command += " -b 2 --held-out 0.25 --save-every 0"
+    losses = run_json(f"{command} -o whole")["losses"]
+    second_save = [mock.DEFAULT, KeyboardInterrupt, mock.DEFAULT]
+    with mock.patch.object(torch, "save", wraps=torch.save, side_effect=second_save):
+        assert invoke(f"{command} -o stopped").status == 130
+    write_json(target / "expected.json", {"command": f"{command} -o stopped", "losses": losses})
+    shutil.copy("examples.jsonl", target)
+    shutil.copytree("stopped", target / "stopped")
+
+
+def record_expert_uses(target):
+    command = f"run models/moe {PROMPT} {GREEDY}"
+    run(command)
+    write_json(target / "expected.json", {"command": command})
+    shutil.copytree("cache/noria/experts", target / "experts")
+
+
 def record_index(target):
-    for name, text in DOCUMENTS.items():
-        Path("docs", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("docs", name).write_text(text)
+    _write_documents()
     command = f"ask models/dense.gguf --docs docs --embedder models/embedder {GREEDY}"
     # The second question shares no word with the documents, so only the vectors rank them.
     questions = {"by_words": "axle", "by_vectors": "Why?"}
@@ -123,6 +167,9 @@ RECORDERS = {
     "prefix_cache/skipping": (record_skipping_prefix_cache,),
     "batch/gguf": (record_batch, "models/dense.gguf"),
     "batch/safetensors": (record_batch, f"models/dense {_BATCH_OPTIONS}"),
+    "each_document/jsonl": (record_each_document,),
+    "training/stopped": (record_training,),
+    "expert_uses/moe": (record_expert_uses,),
     "index/documents": (record_index,),
     "similarities/gguf": (record_similarities, "models/dense.gguf"),
     "similarities/safetensors": (record_similarities, "models/dense"),

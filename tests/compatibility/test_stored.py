@@ -13,6 +13,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 from compatibility.harness import (
     RELEASES,
     copy_private,
@@ -23,7 +24,12 @@ from compatibility.harness import (
     run_json,
     workspace,
 )
-from compatibility.stored import INDEXES, SIMILARITIES, read_similarities
+from compatibility.stored import (
+    INDEXES,
+    SIMILARITIES,
+    read_expert_uses,
+    read_similarities,
+)
 
 
 def each(kind):
@@ -37,8 +43,8 @@ def each(kind):
 @pytest.fixture
 def expected(fixture, tmp_path):
     """Enter a workspace for the fixture, and give what the release recorded."""
-    release, may_move = fixture.parents[2], fixture.parent.name in ("chat", "batch")
-    with workspace(release, tmp_path) if may_move else fixed_workspace(release):
+    may_move = fixture.parent.name in ("chat", "batch", "training")
+    with workspace(tmp_path) if may_move else fixed_workspace():
         yield read_json(fixture / "expected.json")
 
 
@@ -72,6 +78,33 @@ def test_a_batch_resumes_and_leaves_finished_lines_alone(fixture, expected):
     assert Path("out.jsonl").read_bytes().startswith(b"".join(finished))
     for now, was in zip(read_jsonl("out.jsonl"), records, strict=True):
         assert all(now.get(key) == was.get(key) for key in ("job", "line", "id", "text"))
+
+
+@each("each_document")
+def test_a_question_for_every_document_resumes(fixture, expected):
+    copy_private(fixture, ".")
+    assert run_json(expected["command"])["resumed"] == 1
+    for now, was in zip(read_jsonl("out.jsonl"), expected["rows"], strict=True):
+        assert {key: now[key] for key in was} == was
+
+
+@each("training")
+def test_training_resumes_from_its_checkpoint(fixture, expected):
+    copy_private(fixture, ".")
+    checkpoint = torch.load(path := "stopped/training-checkpoint.pt")
+    checkpoint["history"]["losses"][0] = 9.0
+    torch.save(checkpoint, path)
+    losses = run_json(expected["command"])["losses"]
+    assert losses == pytest.approx([9.0, *expected["losses"][1:]], abs=1e-3)
+
+
+@each("expert_uses")
+def test_a_run_adds_to_the_stored_uses_of_experts(fixture, expected, expert_history):
+    copy_private(fixture / "experts", expert_history)
+    (entry,) = expert_history.iterdir()
+    before = read_expert_uses(entry)
+    run(expected["command"])
+    assert read_expert_uses(entry) == pytest.approx([2 * uses for uses in before], rel=0.01)
 
 
 @pytest.fixture

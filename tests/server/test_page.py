@@ -493,6 +493,25 @@ def test_two_tabs_lose_nothing(page, server, step):
     expect_turns(other, "ki", "ba de", "mo", "ba de", "sa", "ba de")
 
 
+def test_version_1_of_what_the_browser_keeps_opens_whole(page):
+    question = {"role": "user", "content": "ki", "id": 0, "parent": -1}
+    answer = {"role": "assistant", "reasoning": "", "dropped": 0, "parent": 0, "end": "stop"}
+    messages = [question, answer | {"content": "ru", "id": 1}, answer | {"content": "sa", "id": 2}]
+    chat = {"id": "a", "updated": 1, "system": "Be brief.", "leaf": 1, "messages": messages}
+    stored = {"chat.a": chat, "draft.a": {"text": "mo"}, "settings": {"temperature": "0.5"}}
+    for key, value in stored.items():
+        item = [f"noria.{key}", json.dumps(value | {"version": 1})]
+        page.evaluate("([key, text]) => localStorage.setItem(key, text)", item)
+    page.reload()
+    page.get_by_role("link", name="ki").click()
+    expect_turns(page, "ki", "ru")
+    expect(box(page)).to_have_value("mo")
+    click(page, "Next version")
+    ask(page, "mo")
+    assert last_sent(page) == ["Be brief.", "ki", "sa", "mo"]
+    assert page.sent[-1]["temperature"] == 0.5
+
+
 def test_storage_that_is_full_or_damaged_is_reported_and_left_alone(page):
     page.evaluate("localStorage['noria.chat.x'] = '{\"version\": 2}'")
     page.reload()
