@@ -102,7 +102,8 @@ class CompletionWriter(Writer):
         sampling, count = self._requests[index].sampling, len(completion.token_ids)
         is_cut, word = completion.finish_reason == "length", completion.stop_string
         # A prompt of ids may use rows of the model that the tokenizer has no text for.
-        known = [token for token in completion.prompt_ids if token < self._tokenizer.size]
+        size = self._tokenizer.size
+        known = [token for token in completion.prompt_ids if token < size]
         return {
             "stop": True,
             "stop_type": "limit" if is_cut else "word" if word else "eos",

@@ -91,7 +91,7 @@ class Detokenizer:
 
 def detokenize(tokenizer: Tokenizer, ids: Sequence[int], *, special: bool = False) -> str:
     """The text of token ids. Control tokens are left out, unless `special` is set."""
-    if not all(0 <= token < tokenizer.size for token in ids):
+    if len(ids) and not 0 <= min(ids) <= max(ids) < tokenizer.size:
         raise NoriaError(f"this model's token ids go from 0 to {tokenizer.size - 1}.")
     vocabulary, data, starts_text = tokenizer.vocabulary, bytearray(), True
     for token in ids:
