@@ -1,8 +1,9 @@
 import random
 
 import pytest
+from tokenizers import decoders
 
-from noria.text.replies.detokenizer import Detokenizer
+from noria.text.replies.detokenizer import Detokenizer, detokenize
 from noria.text.tokenizers.tokenizer import Tokenizer
 
 
@@ -51,3 +52,14 @@ def test_sentencepieces_first_space(tokenizer):
 def test_an_empty_stop_is_left_out(byte_vocabulary):
     tokenizer = Tokenizer(byte_vocabulary())
     assert Detokenizer(tokenizer, [""], []).push(tokenizer.encode("a")[-1]) == "a"
+
+
+def test_whole_texts_are_those_of_the_tokenizers_library(byte_vocabulary):
+    """Two ordinary tokens are not spelt in bytes, so runs with them cannot be converted at once."""
+    tokens, rng = [*Tokenizer(byte_vocabulary()).vocabulary.tokens, "a b", "中é"], random.Random(0)
+    types = [1] * 256 + [3, 3, 1, 1]
+    each = Tokenizer(byte_vocabulary(changes={"ggml.tokens": tokens, "ggml.token_type": types}))
+    for _ in range(200):
+        ids = rng.choices([*range(256), *[256, 258, 259] * 10], k=rng.randrange(12))
+        expected = decoders.ByteLevel().decode([tokens[token] for token in ids])
+        assert detokenize(each, ids, special=True) == expected

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from noria.base.errors import NoriaError
 from noria.text.replies.harmony import HarmonyParser
 from noria.text.replies.reasoning import Reasoning, reasoning_after
+from noria.text.tokenizers.token_bytes import bytes_in_runs
 from noria.text.tokenizers.tokenizer import Tokenizer, any_token_pattern
 
 _LONGEST_CHARACTER_BYTES = 4
@@ -94,8 +95,7 @@ def detokenize(tokenizer: Tokenizer, ids: Sequence[int], *, special: bool = Fals
     if len(ids) and not 0 <= min(ids) <= max(ids) < tokenizer.size:
         raise NoriaError(f"this model's token ids go from 0 to {tokenizer.size - 1}.")
     vocabulary, data, starts_text = tokenizer.vocabulary, bytearray(), True
-    for token in ids:
-        piece = tokenizer.piece(token)
+    for token, piece in bytes_in_runs(vocabulary, ids):
         if not piece and special:
             data += vocabulary.tokens[token].encode()
         drops_space = starts_text and vocabulary.space_prefix != "never"

@@ -1,6 +1,8 @@
 """Converts between a token's text in the vocabulary and the bytes that it stands for."""
 
 import codecs
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from noria.formats.reading import damaged
 from noria.text.markers import MARKERS
@@ -34,3 +36,16 @@ def token_bytes(vocabulary: Vocabulary, token: int) -> bytes:
         return bytes.fromhex(text[3:-1])
     except ValueError:
         raise damaged(vocabulary.source, f"token {token} should name a byte and does not") from None
+
+
+def bytes_in_runs(vocabulary: Vocabulary, tokens: Iterable[int]) -> Iterator[tuple[int, bytes]]:
+    """As `token_bytes`, with ordinary tokens in a row joined. Each comes with its first token."""
+    for kind, alike in groupby(tokens, vocabulary.types.__getitem__):
+        run = list(alike)
+        if vocabulary.byte_level and kind is TokenType.NORMAL:
+            text = "".join(map(vocabulary.tokens.__getitem__, run))
+            spelt, _ = codecs.charmap_encode(text, "ignore", _BYTE_OF)
+            if len(spelt) == len(text):
+                yield run[0], spelt
+                continue
+        yield from ((token, token_bytes(vocabulary, token)) for token in run)
