@@ -11,14 +11,15 @@ share. With a limit on RAM it maps the file, and a read-ahead of megabytes makes
 import argparse
 import itertools
 import json
-import os
 import random
 import re
+import socket
+import statistics
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +53,7 @@ CASES = {
     "flash-next": Case("flash-next", 12, 64),
 }
 PROMPT, CONTEXT, SECONDS, MOST_TOKENS = 2048, 4096, 2.0, 512
+ANSWERS, PROMPTS = 3, 5
 THRASHING_S = 10
 """A server whose answer takes this much longer than was meant is not warmed up any further."""
 SLOW_PYTHON = Path(__file__).with_name("slow_python.py")
@@ -107,14 +109,36 @@ def warmed_count(url: str, warm_up_s: float) -> int:
     return count
 
 
-def measure(url: str, warm_up_s: float, *, prompts: bool) -> Speeds:
+def in_turns(work: Callable[[], float], repeats: int, switch: str | None) -> list[list[float]]:
+    """Repeated results of `work`; and with a `switch`, those with slow Python between them."""
+    usual, slow = [], []
+    for _ in range(repeats):
+        usual.append(work())
+        if switch:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(switch)
+                slowdown = float(connection.recv(64))
+                print(f"Python takes {slowdown:.2f} times as long", file=sys.stderr)
+                slow.append(work())
+    print("tokens a second:", *(f"{each:.1f}" for each in usual + slow), file=sys.stderr)
+    return [usual, slow] if switch else [usual]
+
+
+def measure(
+    url: str, warm_up_s: float, *, prompts: bool, switch: str | None = None
+) -> list[Speeds]:
+    """The median answer and the best prompt; and with a `switch`, the same with slow Python."""
     count, before = warmed_count(url, warm_up_s), expert_counts(url)
-    decode = count / (complete(url, 1, count + 1) - complete(url, 1, 1))
+    answers = in_turns(
+        lambda: count / (complete(url, 1, count + 1) - complete(url, 1, 1)), ANSWERS, switch
+    )
     counts = [new - old for new, old in zip(expert_counts(url), before, strict=True)]
-    times = [complete(url, PROMPT, 1) for _ in range(3 if prompts else 0)]
-    print("seconds for each prompt:", *(f"{each:.3f}" for each in times), file=sys.stderr)
     traffic = (counts[0] / counts[1], counts[2] / counts[3]) if counts else ()
-    return Speeds(decode, PROMPT / min(times) if times else None, *traffic)
+    reads = in_turns(lambda: PROMPT / complete(url, PROMPT, 1), PROMPTS if prompts else 0, switch)
+    return [
+        Speeds(statistics.median(rates), max(reads[n], default=None), *traffic)
+        for n, rates in enumerate(answers)
+    ]
 
 
 @contextmanager
@@ -165,13 +189,12 @@ def compare(name: str, args: argparse.Namespace) -> None:
         )
     serve = ["serve", *model, "--port", "{port}", "--parallel", 1]
     with tempfile.TemporaryDirectory() as folder:
-        os.mkfifo(switch := Path(folder, "switch"))
-        program = [SLOW_PYTHON, switch] if args.slow_python else ["-m", "noria"]
+        switch = f"{folder}/switch" if args.slow_python else None
+        program = [SLOW_PYTHON, switch] if switch else ["-m", "noria"]
         with serving([sys.executable, *program, *serve], case, path) as url:
-            report(name, "noria", measure(url, args.warm_up, prompts=prompts))
-            if args.slow_python:
-                engine = f"noria, Python taking {float(switch.read_text()):.1f} times as long"
-                report(name, engine, measure(url, args.warm_up / 4, prompts=prompts))
+            measured = measure(url, args.warm_up, prompts=prompts, switch=switch)
+    for engine, speeds in zip(["noria", "noria with slow Python"], measured, strict=False):
+        report(name, engine, speeds)
     server = [args.llama_server, "-m", path, "--port", "{port}", "-c", CONTEXT, "-np", 1]
     server += ["-fa", "on", "-t", default_threads(), "--cache-ram", 0, "--no-warmup"]
     for tries in llama_settings(path, case, args.cpu_shares) if args.llama_server else ():
@@ -179,7 +202,7 @@ def compare(name: str, args: argparse.Namespace) -> None:
             with suppress(race.ServerError, OSError):
                 takes_prompts = prompts and PROMPT in flags
                 with serving([*server, *flags], case, path) as url:
-                    speeds = measure(url, args.warm_up, prompts=takes_prompts)
+                    (speeds,) = measure(url, args.warm_up, prompts=takes_prompts)
                 report(name, " ".join(map(str, ["llama-server", *flags])), speeds)
                 break
         else:
