@@ -110,9 +110,10 @@ def iq2_s(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     entries = _short_entries(lut, low, spread_pairs(byte_at(block, sub + 66)), 8)
     codes, pair_signs = (), 0x44400400 | (sub & 3)  # Not a constant, as in `_iq2_codes`.
     for i in tl.static_range(4):
-        nibbles = pick_bytes(signs[i // 2], signs[i // 2] >> 4, 0x5140)
-        pairs = (blend(nibbles, nibbles << 2, NIBBLES) & 0x33333333) >> (i % 2 * 16)
-        codes += _iq2_codes(entries[i] * _WIDEN_IQ2_S, pick_bytes(pair_signs, 0, pairs), group)
+        even = pick_bytes(pair_signs, 0, signs[i // 2] & 0x3333)
+        odd = pick_bytes(pair_signs, 0, signs[i // 2] >> 2 & 0x3333)
+        nibbles = pick_bytes(even, odd, 0x7362 if i % 2 else 0x5140)
+        codes += _iq2_codes(entries[i] * _WIDEN_IQ2_S, nibbles, group)
     d, both = half_at(block, 0), byte_at(block, sub + 74)
     return codes, (scaled(d, both, 15, 1 / 4, 1 / 8), scaled(d, both, 240, 1 / 64, 1 / 8)), ()
 

@@ -49,6 +49,17 @@ def _load_aligned(address: tensor, COUNT: constexpr, STEP: constexpr) -> Words:
 
 
 @triton.jit
+def _load_if(address: tensor, is_needed: tensor) -> tensor:
+    """A word, or anything where `is_needed` is 0. Lanes that stay out cause no bank conflicts."""
+    if INTERPRETED:
+        return tl.load(address.to(tl.pointer_type(tl.uint32)), is_needed != 0, 0xDEADBEEF)
+    return tl.inline_asm_elementwise(
+        "{ .reg .pred needs; setp.ne.b32 needs, $2, 0; @needs ld.global.nc.b32 $0, [$1]; }",
+        "=r,l,r", [address, is_needed], tl.uint32, True, 1,
+    )  # fmt: skip
+
+
+@triton.jit
 def window(low: tensor, high: tensor, bits: tensor) -> tensor:
     """The word that starts at bit `bits` of `high:low`, with zeros above those."""
     return (((high.to(tl.uint64) << 32) | low) >> bits).to(tl.uint32)
@@ -82,7 +93,8 @@ def load_words(
             for i in tl.static_range(COUNT + 1):
                 cover += (tl.where((bits & 32) != 0, loaded[i + 1], loaded[i]),)
         else:
-            cover = _load_aligned((address & -4) + further, COUNT + 1, 1)
+            start = (address & -4) + further
+            cover = _load_aligned(start, COUNT, 1) + (_load_if(start + 4 * COUNT, bits & 31),)
         words = ()
         for i in tl.static_range(COUNT):
             words += (funnel(cover[i], cover[i + 1], bits),)
