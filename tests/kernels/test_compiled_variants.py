@@ -26,11 +26,13 @@ def decode_otherwise():
 
 
 class Driver:
+    stream = 0
+
     def get_current_device(self):
         return 0
 
     def get_current_stream(self, device):
-        return 0
+        return self.stream
 
     def get_current_target(self):
         return GPUTarget("cuda", 86, 32)
@@ -39,7 +41,8 @@ class Driver:
 class Variant(CompiledKernel):
     """It notes its launches in place of running."""
 
-    function = packed_metadata = module = src = name = None
+    function, packed_metadata = 7, (4, 1, 0)
+    module = src = name = None
 
     def __init__(self, key, launches):
         self._key, self._launches = key, launches
@@ -48,7 +51,7 @@ class Variant(CompiledKernel):
         pass
 
     def run(self, *arguments):
-        self._launches.append((self._key, arguments[:3], arguments[-7:]))
+        self._launches.append((self._key, arguments[:6], arguments[9:]))
 
 
 @pytest.fixture
@@ -77,6 +80,7 @@ def test_each_launch_gets_the_variant_and_the_arguments_that_triton_gives_it(lau
         arguments = rng.choice(tensors), *rng.choices(numbers, k=2), 2**40, rng.choice([1, 1.0])
         options = rng.choice([{"BLOCK": 8}, {"BLOCK": 8, "ADD": 1, "num_warps": 1}])
         grid = (3, 2, 5)[: rng.randint(1, 3)]
+        triton.runtime.driver.active.stream = rng.randrange(3)
         variants.launch(grid, arguments, options)
         search(*arguments, grid=grid, warmup=False, **options)
         ours, theirs = launches[-2:]

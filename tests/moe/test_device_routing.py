@@ -130,8 +130,9 @@ def test_the_triton_choice_by_sigmoid_is_the_hosts(count, used, normalised, sigm
 
 
 @pytest.mark.parametrize(("rows", "room", "waves"), [(1, 8, 1), (13, 32, 1), (2, 64, 2)])
-def test_the_list_that_triton_writes_gives_the_bits_of_the_hosts(rows, room, waves):
+def test_the_list_that_triton_writes_gives_the_bits_of_the_hosts(rows, room, waves, monkeypatch):
     """`room` for results is less than the longest lists need, so those take several batches."""
+    monkeypatch.setattr(router, "GRAPH_ROWS", 1)  # Later batches and waves replay the first's.
     count, used, width, seeded = 5, 3, 32, torch.Generator().manual_seed(rows)
     backend = backend_for(Limits(32, 32, 1, 2, 0, used, 256, 32))
     x, matrices, biases = (

@@ -1,17 +1,21 @@
 """Launch a kernel that Triton has launched before, without Triton's search for it.
 
-That search takes most of a launch's time, and a prompt makes thousands of launches.
+That search and Triton's hooks for profilers take most of a launch's time, and a prompt makes
+thousands of launches.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton import JITFunction
 from triton.compiler import CompiledKernel
+from triton.runtime import driver
 
 _MOST_ALIGNMENT = 256
 _MOST_VARIANTS = 512
+_NO_HOOKS = (None, None, None)
 
 
 class _Places:
@@ -25,6 +29,15 @@ class _Places:
         ]
 
 
+class _Variant(NamedTuple):
+    """A loaded kernel. Its `run` takes a grid, a stream, `handles`, the arguments and `named`."""
+
+    run: Callable[..., object]
+    stream: Callable[[], int]
+    handles: tuple[Any, ...]
+    named: list[Any]
+
+
 class CompiledVariants:
     """One kernel's compiled variants, by a key that tells apart all that Triton does.
 
@@ -34,7 +47,7 @@ class CompiledVariants:
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self._variants: dict[Hashable, tuple[Any, list[Any]]] = {}
+        self._variants: dict[Hashable, _Variant] = {}
         self._places: dict[tuple[type, ...], _Places] = {}
 
     def launch(
@@ -44,8 +57,8 @@ class CompiledVariants:
         types = tuple(map(type, arguments))
         places = self._places.get(types)
         if places and (variant := self._variants.get(_key(places, arguments, options))):
-            compiled, named = variant
-            compiled[(*grid, 1, 1)](*arguments, *named)
+            run, stream, handles, named = variant
+            run(*(*grid, 1, 1)[:3], stream(), *handles, *arguments, *named)
             return
         compiled = self._kernel[grid](*arguments, **options)
         if isinstance(compiled, CompiledKernel):  # Triton's interpreter compiles nothing.
@@ -54,7 +67,10 @@ class CompiledVariants:
             named = [options.get(each.name, each.default) for each in parameters[len(arguments) :]]
             if len(self._variants) == _MOST_VARIANTS:
                 self._variants.clear()
-            self._variants[_key(places, arguments, options)] = compiled, named
+            stream = partial(driver.active.get_current_stream, driver.active.get_current_device())
+            handles = compiled.function, compiled.packed_metadata, *_NO_HOOKS
+            variant = _Variant(compiled.run, stream, handles, named)
+            self._variants[_key(places, arguments, options)] = variant
 
 
 def _key(places: _Places, arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable:

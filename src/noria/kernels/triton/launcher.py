@@ -28,6 +28,12 @@ class Launcher:
     def is_rehearsing(self) -> bool:
         return self._rehearsed is not None
 
+    @property
+    def may_replay(self) -> bool:
+        """Whether launches run at once, so that a CUDA graph may stand in for them."""
+        is_capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return not (is_capturing or self.is_rehearsing)
+
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         options["enable_fp_fusion"] = True  # Triton 3.10 is to drop this default, and 3.9 warns.
         if self._rehearsed is None:

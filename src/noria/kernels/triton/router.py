@@ -1,11 +1,13 @@
 """The `DeviceRouter` interface over the kernels that route, list and fetch experts."""
 
 import math
+from functools import partial
 
 from torch import Tensor
 
 from noria.base.units import round_up
 from noria.formats.blocks.moe import MoeSpec
+from noria.kernels.graphs import GRAPH_ROWS, GraphCache
 from noria.kernels.interface import ExpertCall, Mailbox
 from noria.kernels.mailbox import header, slots_start
 from noria.kernels.triton import experts, misses, routing, worklists
@@ -25,6 +27,7 @@ class TritonRouter:
     def __init__(self, launch: Launcher, products: GroupedProducts, used: int) -> None:
         self._launch, self._products, self._used = launch, products, used
         self._link, self._host = Branch(launch.device), Branch(launch.device)
+        self._graphs = GraphCache(launch.capture)
 
     def choose(self, logits: Tensor, out: Tensor, scale: float, *, normalised: bool) -> None:
         (rows, routers, count), used = logits.shape, out.shape[-1]
@@ -59,9 +62,19 @@ class TritonRouter:
     def run(
         self, call: ExpertCall, slots: Tensor, into: Tensor, most: tuple[int, int] | None = None
     ) -> None:
-        for first, tiles in self._batches(call, most):
-            self._multiply(call, slots, 0, first, tiles)
+        # A prompt's layers differ only in their worklists, so one graph serves the rest of each.
+        is_repeated = call.x.shape[0] > GRAPH_ROWS and not most and self._launch.may_replay
+        places = [(each.data_ptr(), each.shape, each.stride()) for each in (call.x, into)]
+        shape = call.kind, call.gate_up.data_ptr(), *places
+
+        def multiply_and_combine(tiles: int) -> None:
+            self._multiply(call, tiles)
             self._combine(call, tiles, into)
+
+        for first, tiles in self._batches(call, most):
+            self._list(call, slots, 0, first, tiles)
+            work = partial(multiply_and_combine, tiles)
+            self._graphs.run((shape, tiles), work) if is_repeated else work()
 
     def send_rows(self, call: ExpertCall, firsts: Tensor, inputs: Tensor) -> None:
         self._exchange_rows(call, call.x, firsts, inputs, adds=False)
@@ -90,7 +103,8 @@ class TritonRouter:
         )  # fmt: skip
         self.fetch(reply, looks_ahead=routers > 1)
         _, tiles = self._batches(call)[0]
-        self._multiply(call, reply[start:], mailbox.results.data_ptr(), 0, tiles)
+        self._list(call, reply[start:], mailbox.results.data_ptr(), 0, tiles)
+        self._multiply(call, tiles)
         self._launch(misses.wait_for_cpu, (1,), mailbox.words, reply, num_warps=1)
         self._combine(call, tiles, into)
 
@@ -128,10 +142,11 @@ class TritonRouter:
         )
         return [(first, min(step, total - first)) for first in range(0, total, step)]
 
-    def _multiply(
+    def _list(
         self, call: ExpertCall, slots: Tensor, cpu_results: int, first: int, tiles: int
     ) -> None:
-        x, choices, ranks, kind, offsets, counts, uses, gate_up, results, biases = call
+        """Write the worklist for some tiles. For a single row, this also makes the operand."""
+        x, choices, ranks, kind, offsets, counts, uses, _, results, biases = call
         products, used = self._products, (self._used, next_pow2(self._used))
         rows, count = x.shape[0], offsets.shape[0]
         result_bytes = results.shape[1] * results.itemsize
@@ -151,8 +166,11 @@ class TritonRouter:
                 tiles, *used, count, next_pow2(count), products.tile_rows(rows, kind),
                 num_warps=1 if count <= 128 else 4,
             )  # fmt: skip
-            products.gather(x, kind, tiles)
-        products.multiply(rows, gate_up, kind, tiles)
+
+    def _multiply(self, call: ExpertCall, tiles: int) -> None:
+        if (rows := call.x.shape[0]) > 1:
+            self._products.gather(call.x, call.kind, tiles)
+        self._products.multiply(rows, call.gate_up, call.kind, tiles)
 
     def _combine(self, call: ExpertCall, tiles: int, into: Tensor) -> None:
         self._products.combine(self._summed(call, tiles), into.shape[0] * self._used, into)
