@@ -30,7 +30,6 @@ class Widening(NamedTuple):
 WIDENINGS = {
     "IQ1_S": Widening(0x8008, 0x78787878),
     "IQ1_M": Widening(0x8008, 0x78787878),
-    "IQ2_S": Widening(0x4001, 0x33333333),
     "IQ3_S": Widening(0x2002, 0x1E1E1E1E),
 }
 
@@ -52,8 +51,9 @@ def packed_codebook(type_name: str) -> NDArray[np.uint8]:
     """A type's lookup table as the GPU reads it. A grid's entry is, or widens to, these four bytes:
 
     - IQ1: byte `i` has weight `i`, plus 1, from bit 3, and weight `i + 4` likewise from bit 5.
-    - IQ2: a nibble for each weight, with 0, 1 or 2 for its size. Where a type stores seven signs
-      for eight weights, row `n` also has all eight for the byte `n`, in bit 2 of its nibbles.
+    - IQ2_XXS and IQ2_XS: a nibble for each weight, with 0, 1 or 2 for its size. They store seven
+      signs for eight weights, so row `n` has all eight for the byte `n`, in bit 2 of its nibbles.
+    - IQ2_S has only two bytes, whose nibbles have the sizes of weights 0 and 2, 1 and 3, and so on.
     - IQ3: the codes of four positive weights.
 
     Row `n` has the entries `n`, `n + 256` and so on. A 4-bit type has the sizes of its 16 values.
@@ -67,12 +67,15 @@ def packed_codebook(type_name: str) -> NDArray[np.uint8]:
             rows = np.arange(len(values))[:, None] % 256
             seven = (rows >> (_FIRST_SIGN_BITS[type_name] + np.arange(7))) & 1
             nibbles |= np.column_stack([seven, seven.sum(1) % 2]) << 2
+        else:
+            nibbles = nibbles[:, [0, 1, 4, 5]] | (nibbles[:, [2, 3, 6, 7]] << 2)
         packed = nibbles[:, 0::2] | (nibbles[:, 1::2] << 4)
     else:
         packed = np.abs(values) + _IQ3_ZEROS.get(type_name, 0)
     table = np.array(packed, np.uint8).ravel()
     if type_name not in GRID_TYPES:
         return table
-    words, widening = table.view(np.uint32), WIDENINGS.get(type_name)
-    entries = widening.entries_for(words) if widening else words
+    entries = table.view(f"u{packed.shape[1]}")
+    if widening := WIDENINGS.get(type_name):
+        entries = widening.entries_for(entries)
     return entries.reshape(-1, 256).T.ravel().view(np.uint8)

@@ -1,7 +1,7 @@
 """Decoders of the IQ1, IQ2 and IQ3 types, whose weights are entries of a grid.
 
 `packed_codebook` stores each entry in the form that its decoder can use most directly: a word, or
-16 bits that one multiplication widens to that word.
+16 bits that one or two instructions widen.
 """
 
 import triton
@@ -40,9 +40,9 @@ _SEVEN_APART = constexpr(0x00204081)
 """Times seven bits, this puts bits 0, 4, 1, 5, 2, 6 and 3 at the bottom of successive nibbles."""
 _NINE_APART = constexpr(0x08040201)
 """Times a byte, this puts bits 3, 7, 2, 6, 1, 5, 0 and 4 at the top of successive nibbles."""
-_WIDEN_IQ1, _WIDEN_IQ2_S, _WIDEN_IQ3_S = (
-    constexpr(WIDENINGS[name].factor) for name in ("IQ1_S", "IQ2_S", "IQ3_S")
-)
+_WIDEN_IQ1, _WIDEN_IQ3_S = (constexpr(WIDENINGS[name].factor) for name in ("IQ1_S", "IQ3_S"))
+_SIZES = constexpr(0x33333333)
+"""The bits of each nibble that give an IQ2 weight's size. The next one is its sign."""
 
 
 @triton.jit
@@ -64,11 +64,10 @@ def _short_entries(lut: "Table", low: "Words", high: tensor, ROW_BYTES: constexp
 
 
 @triton.jit
-def _iq2_codes(entry: tensor, signs: tensor, group: tensor) -> Words:
-    """128 plus or minus 8, 25 or 43. A nibble has its size in `entry`, and bit 2 in `signs`."""
+def _iq2_codes(nibbles: tensor, group: tensor) -> Words:
+    """128 plus or minus 8, 25 or 43, for each of eight nibbles."""
     # The top byte is never picked. A constant would be moved into a register before every use.
     positive, negative = 0xAB9988 | (group << 24), 0x556778
-    nibbles = blend(entry, signs, 0x33333333)
     return pick_bytes(positive, negative, nibbles), pick_bytes(positive, negative, nibbles >> 16)
 
 
@@ -83,7 +82,8 @@ def iq2_xxs(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     indices, rest = window(cover[0], cover[1], bits), window(cover[1], cover[2], bits)
     codes = ()
     for i in tl.static_range(4):
-        codes += _iq2_codes(row_word(lut, indices, i, 4), row_word(lut, rest << i, i, 4), group)
+        entry, signs = row_word(lut, indices, i, 4), row_word(lut, rest << i, i, 4)
+        codes += _iq2_codes(blend(entry, signs, _SIZES), group)
     return codes, (scaled(half_at(block, 0), rest >> 28, None, 1 / 4, 1 / 8),), ()
 
 
@@ -96,26 +96,38 @@ def iq2_xs(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
     codes = ()
     for i in tl.static_range(4):
         entry = look_up(lut, words[i // 2] & 0x01FF01FF, i % 2, 8, 4)
-        codes += _iq2_codes(entry, row_word(lut, words[i // 2], 1 + i % 2 * 2, 8), group)
+        signs = row_word(lut, words[i // 2], 1 + i % 2 * 2, 8)
+        codes += _iq2_codes(blend(entry, signs, _SIZES), group)
     d, both = half_at(block, 0), byte_at(block, sub + 66)
     return codes, (scaled(d, both, 15, 1 / 4, 1 / 8), scaled(d, both, 240, 1 / 64, 1 / 8)), ()
 
 
 # | d | 32 grid indices | 256 signs | 32 x two more index bits | 16 x scale:4 |
 @triton.jit
-def iq2_s(row: "tensor | Spaced", group: tensor, lut: "Table") -> Group:
-    """Decode a group of IQ2_S weights."""
+def iq2_s(row: "tensor | Spaced", group: tensor, lut: "Table", IN_ORDER: constexpr = True) -> Group:
+    """Decode a group of IQ2_S weights. Unless `IN_ORDER`, they come as in `even_pairs_first`."""
     block, sub = locate_spaced(row, group, 82)
     low, signs = _two_shorts(block, sub * 4 + 2), _two_shorts(block, sub * 4 + 34)
     entries = _short_entries(lut, low, spread_pairs(byte_at(block, sub + 66)), 8)
     codes, pair_signs = (), 0x44400400 | (sub & 3)  # Not a constant, as in `_iq2_codes`.
-    for i in tl.static_range(4):
-        even = pick_bytes(pair_signs, 0, signs[i // 2] & 0x3333)
-        odd = pick_bytes(pair_signs, 0, signs[i // 2] >> 2 & 0x3333)
-        nibbles = pick_bytes(even, odd, 0x7362 if i % 2 else 0x5140)
-        codes += _iq2_codes(entries[i] * _WIDEN_IQ2_S, nibbles, group)
+    for i in tl.static_range(2):
+        sizes = entries[2 * i] + entries[2 * i + 1] * 0x10000
+        even = blend(sizes, pick_bytes(pair_signs, 0, signs[i] & 0x3333), _SIZES)
+        odd = blend(sizes >> 2, pick_bytes(pair_signs, 0, signs[i] >> 2 & 0x3333), _SIZES)
+        if IN_ORDER:
+            even, odd = pick_bytes(even, odd, 0x5140), pick_bytes(even, odd, 0x7362)
+        codes += _iq2_codes(even, group) + _iq2_codes(odd, group)
     d, both = half_at(block, 0), byte_at(block, sub + 74)
     return codes, (scaled(d, both, 15, 1 / 4, 1 / 8), scaled(d, both, 240, 1 / 64, 1 / 8)), ()
+
+
+@triton.jit
+def even_pairs_first(pairs: "Words") -> Words:
+    """A group's 16 pairs, with the even ones of each half before its odd ones. This is free."""
+    reordered = ()
+    for i in tl.static_range(16):
+        reordered += (pairs[i // 8 * 8 + i % 4 * 2 + i // 4 % 2],)
+    return reordered
 
 
 # | d | 64 grid indices | 8 x (4 x 7 signs, scale:4) |

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from noria.kernels.triton import tiles
-from noria.kernels.triton.grids import staged_grid
+from noria.kernels.triton.grids import even_pairs_first, iq2_s, staged_grid
 from noria.kernels.triton.products import add_group, choose_matrix, load_shorts
 from noria.kernels.triton.tables import Table
 from noria.kernels.triton.warps import sums_by_quad
@@ -71,8 +71,12 @@ def strip_sums(
         x, factor = load_shorts(shorts, factors, group, GROUPS, is_inside)
         added = ()
         for i in tl.static_range(ROWS):
-            decoded = DECODE((top, i * STRIP_WARPS * ROW_BYTES), group, table)
-            added += (add_group(totals[i], decoded, x, factor, ZERO),)
+            row = top, i * STRIP_WARPS * ROW_BYTES
+            if iq2_s == DECODE:
+                decoded, ordered = iq2_s(row, group, table, False), even_pairs_first(x)
+            else:
+                decoded, ordered = DECODE(row, group, table), x
+            added += (add_group(totals[i], decoded, ordered, factor, ZERO),)
         totals = added
     return sums_by_quad(totals, lane)
 
