@@ -57,7 +57,7 @@ class AttentionBlock(Block[AttentionSpec]):
     ) -> Any:
         """Q's product goes last, and its norm moves the queries out from between their gates."""
         ops, prefix, size = self._ops, self._prefix, q.outputs // 2
-        rows = ops.intermediate[: len(x) * (3 * size + 2 * k.outputs)].view(len(x), -1)
+        rows = ops.intermediate_rows(len(x), 3 * size + 2 * k.outputs)
         qkv, mixed = rows[:, : -q.outputs], rows[:, -q.outputs :]
         named = {prefix + "attn_k": k, prefix + "attn_v": v, prefix + "attn_q": q}
         ops.project(self._input(x), named, rows[:, size:])

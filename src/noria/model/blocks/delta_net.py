@@ -19,7 +19,7 @@ class DeltaNetBlock(Block[DeltaNetSpec]):
 
     def run(self, matrices: Sequence[Matrix], x: Tensor, chunk: Chunk) -> None:
         backend, shape, width = self._ops.backend, self.spec.shape, self.spec.intermediate_width
-        rows = self._ops.intermediate[: len(x) * width].view(-1, width)
+        rows = self._ops.intermediate_rows(len(x), width)
         normed = self._input(x)
         # A launch takes three matrices of one type, so all but the first can often share one.
         cut = 1 if matrices[1].type == matrices[2].type != matrices[0].type else 2

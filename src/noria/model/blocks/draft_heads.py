@@ -17,7 +17,7 @@ from noria.model.passes import Chunk
 def _joined(ops: Ops, x: Tensor, prefix: str, norm: str) -> Tensor:
     """The normed embeddings beside the normed hidden states, at the start of the workspace."""
     rows, width = x.shape
-    both = ops.intermediate[: 2 * rows * width].view(rows, -1)
+    both = ops.intermediate_rows(rows, 2 * width)
     ops.norm(x, prefix + norm, both[:, :width])
     ops.norm(ops.branch[:rows], prefix + HIDDEN_NORM, both[:, width:])
     return both
@@ -46,7 +46,7 @@ class EagleAttentionBlock(AttentionBlock):
     def fuse(self, fc: Matrix, states: Sequence[Tensor], out: Tensor) -> None:
         """Make the head's hidden states of the target's, which come from several layers."""
         ops, column = self._ops, 0
-        joined = ops.intermediate[: len(out) * fc.inputs].view(len(out), -1)
+        joined = ops.intermediate_rows(len(out), fc.inputs)
         torch.cat(list(states), 1, out=joined)
         for role, width in self.spec.fc_norms.items():
             part, column = joined[:, column : column + width], column + width

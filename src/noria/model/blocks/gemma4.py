@@ -34,7 +34,7 @@ class Gemma4AttentionBlock(AttentionBlock):
 
     def run(self, matrices: Sequence[Matrix], x: Tensor, chunk: Chunk) -> None:
         ops, prefix, (*inputs, output) = self._ops, self._prefix, matrices
-        qkv = ops.intermediate[: len(x) * self.spec.intermediate_width].view(len(x), -1)
+        qkv = ops.intermediate_rows(len(x), self.spec.intermediate_width)
         _, keys, values = qkv.split([inputs[0].outputs, *[inputs[1].outputs] * 2], 1)
         products = qkv[:, : sum(matrix.outputs for matrix in inputs)]
         named = dict(zip(self._names, inputs, strict=False))

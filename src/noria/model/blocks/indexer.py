@@ -59,7 +59,7 @@ class SparseAttentionBlock(AttentionBlock):
         ops.project(ops.backend.operand(x), {self._prefix + "indexer.q_proj": index_q}, queries)
         ops.norm(queries, self._prefix + "indexer.q_norm", queries)
         records, most = kernels.trace(self._index_keys, chunk.rows, lineages), room // self._groups
-        scores = ops.intermediate[: most * self._groups].view(most, -1)
+        scores = ops.intermediate_rows(most, self._groups)
         for first in range(0, len(x), most):
             some = slice(first, first + most)
             own = records._replace(lineages=records.lineages[some])

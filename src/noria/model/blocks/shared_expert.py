@@ -23,7 +23,7 @@ class SharedExpertBlock(Block[SharedExpertSpec]):
     def run(self, matrices: Sequence[Matrix], x: Tensor, chunk: Chunk) -> None:
         ops, size = self._ops, self.spec.intermediate_size
         inputs = self._inputs[chunk.first_row :][: len(x)]
-        gate_up = ops.intermediate[: len(x) * 2 * size].view(len(x), -1)
+        gate_up = ops.intermediate_rows(len(x), 2 * size)
         named = dict(zip(self._names, matrices[:2], strict=False))
         ops.project(ops.backend.operand(inputs), named, gate_up)
         if self._gate is not None:  # The output is linear in `up`, which is the narrower.
