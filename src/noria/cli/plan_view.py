@@ -1,8 +1,8 @@
 """A plan as people and programs read it."""
 
-from itertools import groupby
 from typing import Any
 
+from noria.base.ranges import range_names
 from noria.base.units import format_size
 from noria.formats.blocks.ngram_embedding import TABLE
 from noria.planning.capacity import cache_bytes
@@ -69,8 +69,7 @@ def picture(plan: Plan, budget: Budget) -> str:
 
 
 def _runs(layers: list[int]) -> str:
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(layers), lambda p: p[1] - p[0])]
-    names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    names = range_names(layers)
     return ", ".join(names if len(names) < 6 else [*names[:3], "...", names[-1]])
 
 

@@ -1,13 +1,14 @@
 """The tensors of the paged KV cache, for the blocks of one pipeline stage."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
+from noria.base.ranges import consecutive_ranges
 from noria.kernels.pages import PAGE_TOKENS, PageLayout
 from noria.planning.capacity import page_layouts
 from noria.planning.plan import Plan
@@ -83,8 +84,9 @@ class KVPages:
             memory = self._weights.pinned_buffer(most * self._memory[0].nbytes)
             self._in_ram = memory.view(torch.int16).view(most, -1)
         content = self._in_ram[: len(pages)]
-        for at, page, count in _runs(pages):
-            content[at : at + count].copy_(self._memory[page : page + count], non_blocking=True)
+        runs = consecutive_ranges(pages)
+        for target, run in zip(content.split([len(run) for run in runs]), runs, strict=True):
+            target.copy_(self._memory[run.start : run.stop], non_blocking=True)
         self._device.synchronize()
         if (in_last := tokens - (len(pages) - 1) * PAGE_TOKENS) < PAGE_TOKENS:
             for planes in self._by_token(content[-1]):
@@ -122,10 +124,3 @@ class KVPages:
                 run = view.narrow(-1, planes[0].start // 2, math.prod(shape))
                 views.append(run.unflatten(-1, shape))
         return views
-
-
-def _runs(pages: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """Each run of consecutive pages: its index in `pages`, its first page, and its length."""
-    for _, run in groupby(enumerate(pages), lambda each: each[1] - each[0]):
-        (at, page), *others = run
-        yield at, page, 1 + len(others)

@@ -11,6 +11,7 @@ from typing import Any
 import pypdfium2 as pdfium
 
 from noria.base.errors import NoriaError, warn
+from noria.base.ranges import range_names
 from noria.workflows.documents.readers import inline
 from noria.workflows.documents.readers.attachments import Attachment, Item
 from noria.workflows.documents.readers.layout.flow import page_runs
@@ -50,11 +51,7 @@ def read_pdf(data: bytes, ocr: Ocr) -> Iterator[Item]:
 
 def name_pages(numbers: Sequence[int]) -> str:
     """Page numbers for a message, such as `pages 1-3, 7`."""
-    spans = [
-        [number for _, number in group]
-        for _, group in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    ]
-    listed = ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+    listed = ", ".join(range_names(numbers))
     return f"pages {listed}" if numbers[1:] else f"page {listed}"
 
 
