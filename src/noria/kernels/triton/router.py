@@ -1,6 +1,7 @@
 """The `DeviceRouter` interface over the kernels that route, list and fetch experts."""
 
 import math
+from collections.abc import Hashable
 from functools import partial
 
 from torch import Tensor
@@ -64,17 +65,11 @@ class TritonRouter:
     ) -> None:
         # A prompt's layers differ only in their worklists, so one graph serves the rest of each.
         is_repeated = call.x.shape[0] > GRAPH_ROWS and not most and self._launch.may_replay
-        places = [(each.data_ptr(), each.shape, each.stride()) for each in (call.x, into)]
-        shape = call.kind, call.gate_up.data_ptr(), *places
-
-        def multiply_and_combine(tiles: int) -> None:
-            self._multiply(call, tiles)
-            self._combine(call, tiles, into)
-
+        shape = _graph_key(call, into) if is_repeated else None
         for first, tiles in self._batches(call, most):
             self._list(call, slots, 0, first, tiles)
-            work = partial(multiply_and_combine, tiles)
-            self._graphs.run((shape, tiles), work) if is_repeated else work()
+            work = partial(self._multiply_and_combine, call, tiles, into)
+            self._graphs.run((shape, tiles), work) if shape else work()
 
     def send_rows(self, call: ExpertCall, firsts: Tensor, inputs: Tensor) -> None:
         self._exchange_rows(call, call.x, firsts, inputs, adds=False)
@@ -167,6 +162,10 @@ class TritonRouter:
                 num_warps=1 if count <= 128 else 4,
             )  # fmt: skip
 
+    def _multiply_and_combine(self, call: ExpertCall, tiles: int, into: Tensor) -> None:
+        self._multiply(call, tiles)
+        self._combine(call, tiles, into)
+
     def _multiply(self, call: ExpertCall, tiles: int) -> None:
         if (rows := call.x.shape[0]) > 1:
             self._products.gather(call.x, call.kind, tiles)
@@ -179,3 +178,9 @@ class TritonRouter:
         """Where the lines for `combine` start on the worklist, after the tiles and their rows."""
         tokens = self._products.tile_rows(call.x.shape[0], call.kind)
         return round_up(tiles * (experts.LINE.value + tokens), 2)
+
+
+def _graph_key(call: ExpertCall, into: Tensor) -> Hashable:
+    """All that the launches after a worklist depend on, but for its count of tiles."""
+    places = ((each.data_ptr(), each.shape, each.stride()) for each in (call.x, into))
+    return call.kind, call.gate_up.data_ptr(), *places
