@@ -72,7 +72,7 @@ def work(backend):
         backend.lookup(Matrix(x, kind, 16, 8192), numbers[0], 1.0, x[:4])
         for rows in (1, 8, 16, 1024):
             multiply(kind, rows, 1024, 8192)
-    for name in ("IQ2_XS", "IQ2_S", "Q3_K"):  # In tall strips, with grids of words and of shorts.
+    for name in ("IQ2_XS", "IQ2_S", "IQ1_S", "Q3_K"):  # In tall strips, with each kind of grid.
         multiply(TYPES[name], 1, 57344, 8192)
     for rows in (32, 256):
         for outputs, inputs in ((57344, 8192), (8192, 28672), (2048, 2048), (576, 576)):
