@@ -1,11 +1,12 @@
 """Every feature of the engine with recurrent state, against answering alone and afresh."""
 
-import functools
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +20,9 @@ from noria.base.progress import silent
 from noria.engine import snapshots
 from noria.engine.engine import Engine
 from noria.engine.request import Request
+from noria.kvcache import export
 from noria.kvcache.page_tables import CachedSequence
+from noria.kvcache.state_pool import MOST_BUFFERS, SequenceStates
 from noria.loading.model_files import ModelFiles
 from noria.loading.planner import Planner
 from noria.model.passes import Segment
@@ -57,7 +60,7 @@ def words(seed, count):
     return random.Random(seed).choices(range(260, 500), k=count)
 
 
-@functools.cache
+@cache
 def _alone(family, prompt, *arguments):
     with engine(family, sequences=1) as answer:
         return answer(list(prompt), *arguments).token_ids
@@ -189,6 +192,40 @@ def test_random_edits_of_random_chats_are_answered_as_if_afresh(tmp_path, seed, 
     assert cached > 8
 
 
+@pytest.mark.parametrize("buffers", [1, 2, 3])
+@pytest.mark.parametrize("stages", [1, 2])
+def test_snapshots_come_back_whole_however_late_their_buffers_are_emptied(
+    monkeypatch, device, buffers, stages
+):
+    """Each thread that empties a buffer runs only when somebody waits for it."""
+    started = []
+    monkeypatch.setattr(export, "threading", SimpleNamespace(Thread=partial(LateThread, started)))
+    with engine(sequences=1, states=3, device=",".join([device] * stages)) as answer:
+        pool = answer.engine.model.cache.states
+        pool.use_ram(4 * buffers, is_buffered=True)
+        contents = torch.arange(3 * pool.state_bytes / 4).view(3, -1)
+        taken = [pool.snapshot_of(each) for each in contents]
+        turn = SequenceStates(wanted=[5, 9])
+        pool.begin_pass([(turn, 0, 10, 0)])
+        assert [each.slot for each in taken] == [None] * 3
+        assert sum(not each.has_run for each in started) == buffers
+        pool.rewind(turn, 0)
+        fork = pool.fork(SequenceStates(None, {7: taken[2]}), 7)
+        read = [torch.cat(pool.read(state)) for state in (*taken[:2], fork.own)]
+        assert torch.equal(torch.stack(read), contents)
+
+
+class LateThread:
+    def __init__(self, started, _, function, name, arguments):
+        self.start = partial(started.append, self)
+        self.work, self.has_run = partial(function, *arguments), False
+
+    def join(self):
+        if not self.has_run:
+            self.work()
+        self.has_run = True
+
+
 @pytest.mark.parametrize("family", ["qwen35moe", "qwen3next"])
 def test_a_model_with_experts_resumes_from_memory_and_from_a_file(tmp_path, family):
     with engine(family, cache_dir=tmp_path) as answer:
@@ -298,3 +335,14 @@ def test_on_a_gpu_drafted_and_resumed_tokens_are_the_models_own(options):
     assert min(each.stats.cached_tokens for each in others) >= cached
     for seed, completion in enumerate([first, *others]):
         assert_own_tokens(tiny_recurrent.folder(), completion, "cuda", seed=seed)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_chat_resumes_from_a_snapshot_that_left_through_a_pinned_buffer():
+    with engine(device="cuda", sequences=1, states=3) as answer:
+        prompt, cached = later_prompts(answer(CHAT).token_ids)["follow-up"]
+        answer(words(7, 470)), answer(words(8, 470))
+        completion = answer(prompt, 1)
+        assert len(answer.engine.model.lead.states._buffers) == MOST_BUFFERS
+    assert completion.stats.cached_tokens == cached
+    assert_own_tokens(tiny_recurrent.folder(), completion, "cuda", seed=1)

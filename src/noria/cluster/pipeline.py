@@ -188,7 +188,7 @@ class RemoteStage:
     def replay(self, slot: int, log_row: int, depth: int) -> None:
         self._changes.append(("states", "replay", (slot, log_row, depth)))
 
-    def read_state(self, slot: int) -> list[Tensor]:
+    def read_state(self, slot: int, buffer: int | None) -> list[Tensor]:
         raise AssertionError("states never leave a cluster")
 
     def write_state(self, slot: int, shares: Sequence[Tensor]) -> None:

@@ -7,17 +7,15 @@ Only the first pages are open. The memory of the others holds weights until it i
 """
 
 import heapq
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from noria.kernels.host_memory import allocate_host
 from noria.kernels.pages import PAGE_TOKENS, pages_for
+from noria.kvcache.export import ExportThread
 from noria.kvcache.pages import Pages
 from noria.kvcache.state_pool import SequenceStates, StatePool
 
@@ -57,7 +55,7 @@ class KVCache:
         Pages go to RAM through a buffer of `export_bytes`, or of one page.
         """
         self.export_bytes = export_bytes
-        self._exporting: threading.Thread | None = None
+        self._export = ExportThread()
         self._parts, self._block_bytes = parts, block_bytes
         self.states = states
         """The recurrent state of each sequence, if the model has any."""
@@ -179,8 +177,8 @@ class KVCache:
     def export(self, sequence: CachedSequence, *, waits: bool = True) -> Iterator[Tensor]:
         """Copies in RAM of a sequence's pages, without whatever lies past its end.
 
-        Touching new RAM is slow. So unless it `waits`, the last copies are filled on a thread, from
-        the buffer, and may be read only after `finish_export`. The cache's pages are free at once.
+        Unless it `waits`, the last copies may be read only after `finish_export`. The cache's pages
+        are free at once.
         """
         pages = sequence.pages[: pages_for(sequence.length)]
         step = max(self.export_bytes // self.page_bytes, 1)
@@ -190,22 +188,12 @@ class KVCache:
             self.finish_export()
             for part, blocks in self._parts:
                 shares |= zip(blocks, part.read_pages(these, tokens, step), strict=True)
-            copies = allocate_host(len(these) * self.page_bytes).view(torch.int16)
-            copies = copies.view(len(these), -1)
             in_order = [shares[block] for block in self._block_bytes]
-            if waits or first + step < len(pages):
-                torch.cat(in_order, 1, out=copies)
-            else:  # torch would start a thread for each core.
-                arguments = [each.numpy() for each in in_order], 1, copies.numpy()
-                thread = threading.Thread(None, np.concatenate, "noria-export", arguments)
-                thread.start()
-                self._exporting = thread
-            yield from copies
+            yield from self._export.concatenate(in_order, waits=waits or first + step < len(pages))
 
     def finish_export(self) -> None:
         """Wait until every copy that `export` has given is filled."""
-        if self._exporting:
-            self._exporting.join()
+        self._export.finish()
 
     def restore(self, sequence: CachedSequence, pages: Iterable[Tensor], length: int) -> None:
         """Fill an empty sequence, for which `length` rows are reserved, from `export`."""

@@ -74,8 +74,9 @@ class PrefixCache:
         """`files` are those of `--cache-dir` by adapter, or empty."""
         ram_bytes = max(ram_bytes - cache.export_bytes, 0)
         if pool := cache.states:  # Snapshots get half of the RAM.
-            pool.most_in_ram = ram_bytes // 2 // pool.state_bytes
-            ram_bytes -= pool.most_in_ram * pool.state_bytes
+            states = ram_bytes // 2 // pool.state_bytes
+            pool.use_ram(states, is_buffered=cache.export_bytes > 0)
+            ram_bytes -= states * pool.state_bytes
         self._cache, self._ram_pages, self._files = cache, ram_bytes // cache.page_bytes, files
         self._paged: list[Paged] = []
         self._in_ram: list[InRam] = []

@@ -13,7 +13,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from torch import Tensor
 
 from noria.kernels.interface import MOST_SNAPSHOTS
+from noria.kvcache.export import ExportThread
 from noria.kvcache.states import States
+
+MOST_BUFFERS = 3
+"""A turn of a chat takes as many slots: for its own state, and for two snapshots."""
 
 
 @dataclass(eq=False)
@@ -80,9 +84,16 @@ class StatePool:
         self.state_bytes = block_bytes * len(self.blocks)
         self.most_sequences = slots - 1
         """One slot stays for snapshots."""
-        self.most_in_ram = 0
+        self._most_in_ram, self._buffered_moves = 0, 0
+        self._exports: list[ExportThread] = []
         self._in_slots = WeakValueDictionary[int, State]()
         self._in_ram = WeakKeyDictionary[State, None]()
+
+    def use_ram(self, states: int, *, is_buffered: bool) -> None:
+        """Take RAM for so many states. Beside a GPU, up to a quarter of it is pinned buffers."""
+        buffers = min(states // 4, MOST_BUFFERS) if is_buffered else 0
+        self._most_in_ram = states - buffers
+        self._exports = [ExportThread() for _ in range(buffers)]
 
     def resumable(self, states: SequenceStates, own_length: int, length: int) -> int:
         """The most tokens, up to `length`, that a fork of a sequence of `own_length` can have."""
@@ -149,13 +160,11 @@ class StatePool:
 
     def read(self, state: State) -> list[Tensor]:
         """Each block's share of a state, in RAM."""
-        if state.in_ram is not None:
-            return state.in_ram
-        assert state.slot is not None
-        shares: dict[int, Tensor] = {}
-        for part, blocks in self._parts:
-            shares |= zip(blocks, part.read_state(state.slot), strict=True)
-        return [shares[block] for block in self.blocks]
+        if state.in_ram is None:
+            return self._read_slot(state, None)
+        for export in self._exports:
+            export.finish()
+        return state.in_ram
 
     def snapshot_of(self, numbers: Tensor) -> State:
         """A snapshot with the shares that `read` once gave, laid end to end."""
@@ -167,7 +176,7 @@ class StatePool:
         """A pinned state with the contents of `source`, or else those before any token."""
         if source:
             self._touch(source)
-        in_ram = source.in_ram if source else None
+        in_ram = self.read(source) if source and source.in_ram else None
         state = self._take(sparing=source)
         assert state.slot is not None
         for part, blocks in self._parts:
@@ -187,13 +196,31 @@ class StatePool:
         return state
 
     def _move_to_ram(self, state: State) -> None:
-        if self.most_in_ram:
-            if len(self._in_ram) >= self.most_in_ram:
+        if self._most_in_ram:
+            if len(self._in_ram) >= self._most_in_ram:
                 oldest = next(iter(self._in_ram))
                 del self._in_ram[oldest]
                 oldest.in_ram = None
-            state.in_ram, self._in_ram[state] = self.read(state), None
+            state.in_ram, self._in_ram[state] = self._exported(state), None
         self._vacate(state)
+
+    def _exported(self, state: State) -> list[Tensor]:
+        """A copy of a slot, which may still be filling. The buffers take turns."""
+        if not self._exports:
+            return self._read_slot(state, None)
+        buffer = self._buffered_moves % len(self._exports)
+        self._buffered_moves += 1
+        export = self._exports[buffer]
+        export.finish()
+        joined = export.concatenate(self._read_slot(state, buffer), waits=False)
+        return list(joined.chunk(len(self.blocks)))
+
+    def _read_slot(self, state: State, buffer: int | None) -> list[Tensor]:
+        assert state.slot is not None
+        shares: dict[int, Tensor] = {}
+        for part, blocks in self._parts:
+            shares |= zip(blocks, part.read_state(state.slot, buffer), strict=True)
+        return [shares[block] for block in self.blocks]
 
     def _vacate(self, state: State) -> None:
         assert state.slot is not None

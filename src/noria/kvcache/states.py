@@ -9,6 +9,7 @@ from torch import Tensor
 from noria.kernels.interface import PATH_WIDTH, Backend, Recurrence
 from noria.planning.capacity import convolved_rows
 from noria.planning.plan import Plan
+from noria.streaming.store import WeightStore
 
 
 class States(Protocol):
@@ -20,8 +21,8 @@ class States(Protocol):
     def replay(self, slot: int, log_row: int, depth: int) -> None:
         """Advance a slot by the path that ends at this row of the last pass's trees."""
 
-    def read_state(self, slot: int) -> list[Tensor]:
-        """A copy in RAM of each block's share of a slot."""
+    def read_state(self, slot: int, buffer: int | None) -> list[Tensor]:
+        """A copy of each block's share of a slot: in new RAM, or in this numbered pinned buffer."""
 
     def write_state(self, slot: int, shares: Sequence[Tensor]) -> None:
         """Fill a slot from what `read_state` gave."""
@@ -30,20 +31,23 @@ class States(Protocol):
 class RecurrentStates:
     """The slots of recurrent state on one device, and the log of the last pass's trees."""
 
-    def __init__(self, plan: Plan, backend: Backend[Any], vectors: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, plan: Plan, backend: Backend[Any], weights: WeightStore, vectors: Mapping[str, Tensor]
+    ) -> None:
         config, capacity = plan.checkpoint.config, plan.capacity
         self._device, self._backend, self._blocks = plan.device, backend, config.recurrent_blocks
+        self._weights, self._buffers = weights, dict[int, Tensor]()
         if not (shape := config.state_shape):
             return
         layers, rows, device = len(self._blocks), capacity.log_rows, plan.device.name
         scratch_rows = convolved_rows(config, capacity)
         constants = torch.zeros(layers, shape.constants_size, device=device)
         for own, block in zip(constants, self._blocks, strict=True):
-            weights, *others = (
+            taps, *others = (
                 vectors[f"{config.blocks[block].prefix}ssm_{role}.weight"]
                 for role in ("conv1d", "a", "dt", "norm")
             )
-            joined = torch.cat([weights.view(-1, shape.taps).T.ravel(), *others])
+            joined = torch.cat([taps.view(-1, shape.taps).T.ravel(), *others])
             own[: len(joined)] = joined
         self._recurrence = Recurrence(
             shape,
@@ -67,8 +71,14 @@ class RecurrentStates:
         with self._device.current():
             self._backend.replay(self._recurrence, slot, log_row, depth)
 
-    def read_state(self, slot: int) -> list[Tensor]:
-        return list(self._recurrence.states[slot].to("cpu", copy=True))
+    def read_state(self, slot: int, buffer: int | None) -> list[Tensor]:
+        state = self._recurrence.states[slot]
+        if buffer is None:
+            return list(state.to("cpu", copy=True))
+        if buffer not in self._buffers:
+            memory = self._weights.pinned_buffer(state.nbytes)
+            self._buffers[buffer] = memory.view(state.dtype).view(state.shape)
+        return list(self._buffers[buffer].copy_(state))
 
     def write_state(self, slot: int, shares: Sequence[Tensor]) -> None:
         for target, share in zip(self._recurrence.states[slot], shares, strict=True):

@@ -93,7 +93,7 @@ class LocalStage:
         sizes = workspace(plan.checkpoint, capacity)
         self.pages = KVPages(plan, weights)
         self._ops = ops = Ops(plan, backend, sizes)
-        self.states = RecurrentStates(plan, backend, ops.vectors)
+        self.states = RecurrentStates(plan, backend, weights, ops.vectors)
         self._graphs = GraphCache(backend.capture, MAX_GRAPHS + 16 * len(plan.layout.experts))
         self._builder = PassBuilder(capacity, sizes, device, bool(config.state_shape))
         self._activations = torch.empty(sizes.residual, device=device).view(-1, config.row_width)
