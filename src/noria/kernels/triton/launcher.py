@@ -1,6 +1,9 @@
 """Kernels are launched, captured in graphs, or only listed so that they can be compiled."""
 
-from collections.abc import Callable
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +14,21 @@ from noria.kernels.codebooks import packed_codebook
 from noria.kernels.interface import Matrix
 from noria.kernels.triton.compiled import CompiledVariants
 from noria.kernels.triton.compiling import Launch
+
+_PAUSING_COLLECTOR = threading.RLock()
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Freeing a closed model's graphs or pinned RAM in the middle of a capture would ruin it."""
+    with _PAUSING_COLLECTOR:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 class Launcher:
@@ -62,8 +80,8 @@ class Launcher:
         if self._capturing is None:
             self._capturing = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
         (stream, pool), graph = self._capturing, torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would also wait for the ring's copies and collect garbage.
-        with torch.cuda.stream(stream):
+        # `torch.cuda.graph` would also wait for the ring's copies.
+        with _without_garbage_collection(), torch.cuda.stream(stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 work()
