@@ -15,6 +15,9 @@ from support.reference import dequantised_llama, worst_error
 from noria import NoriaWarning
 from noria.base.units import MIB
 from noria.kernels.devices import Gpu
+from noria.kernels.triton import tuning
+from noria.kernels.triton.tiles import Method
+from noria.kernels.triton.tuning import WAYS
 from noria.kvcache.page_tables import CachedSequence
 from noria.model.loading import load_transformer
 from noria.model.passes import Segment
@@ -173,11 +176,15 @@ def test_a_real_refusal_to_pin_falls_back(quantised, accepted):
     assert torch.equal(logits, passes(plan))
 
 
-def test_quantised_logits_match_dequantised_fp32(quantised, device):
+@pytest.mark.parametrize("way", [None, *(pytest.param(way, marks=pytest.mark.gpu) for way in WAYS)])
+def test_quantised_logits_match_dequantised_fp32(quantised, monkeypatch, way):
+    """On the CPU, and in each way that a GPU's tuning may choose."""
+    device = "cuda" if way else "cpu"
+    monkeypatch.setattr(tuning, "remembered", lambda *_: (Method(0, *WAYS[way]),))
     tokens = random.Random(0).choices(range(768), k=300)
     expected = dequantised_llama(quantised)(torch.tensor([tokens])).logits[0]
     actual = running.logits(quantised, tokens, device=device, n_gpu_layers=2)
-    assert worst_error(actual, expected) < (0.03 if device == "cpu" else 0.005)
+    assert worst_error(actual, expected) < (0.03 if way in (None, "int8") else 0.005)
 
 
 @pytest.mark.gpu
