@@ -27,6 +27,7 @@ class Router:
 
     def __init__(self, runner, cache):
         self.runner, self.cache, self.ahead, self.by_cpu = runner, cache, [], []
+        self.share_left = 0.5
 
     def count(self, call, weight):
         routers = self.choices[self.layer :][:2]
@@ -44,12 +45,14 @@ class Router:
     def send_rows(self, call, firsts, inputs):
         self.inputs = inputs.normal_()
 
-    def fetch(self, orders, looks_ahead):
+    def fetch(self, orders, moves_left, looks_ahead):
         now, ahead = orders[[fields.MOVES_NOW, fields.MOVES_AHEAD]].tolist()
         moves = orders[fields.MOVES : fields.slots_start(COUNT)].view(-1, 3).tolist()
         self.ahead += moves[:now]
         self.join()
         self.ahead = moves[now : now + ahead * looks_ahead]
+        left = [int(self.share_left * len(self.ahead))] * fields.FETCHERS
+        (ctypes.c_int64 * fields.FETCHERS).from_address(moves_left)[:] = left
 
     def run(self, call, slots, x):
         self.left = [n for n in range(COUNT) if self.rows[n] and not slots[n]]
@@ -139,6 +142,18 @@ def test_the_cpu_takes_those_with_fewest_rows_as_far_as_it_is_sooner(path):
     assert not none
     assert 0 < len(some) < len(most)
     assert np.mean(some) < np.mean(most)
+
+
+def test_the_cpu_takes_more_while_the_link_lags_and_less_while_it_is_idle(path):
+    counts = []
+    for share_left in (0, 0.5, 1):
+        with prompts(path, 2 * COUNT, cpu=True) as (prompt, router, shared):
+            router.share_left = share_left
+            times, shared.link_rate = shared.prefill, 1.0
+            times.first_row, times.further_row, times.between_shares = 1.0, 0.01, 1e-3
+            prompt(100)
+            counts.append(sum(map(len, router.by_cpu)))
+    assert counts[0] < counts[1] < counts[2]
 
 
 def test_long_prompts_move_little_more_than_what_vram_cannot_hold(path):

@@ -308,8 +308,11 @@ class DeviceRouter(Protocol):
     ) -> None:
         """As `run`, but ask the worker where the experts are, and do the moves that it orders."""
 
-    def fetch(self, reply: "Tensor", *, looks_ahead: bool) -> None:
-        """Do a reply's moves for now, after all earlier ones, and start its moves ahead."""
+    def fetch(self, reply: "Tensor", moves_left: int, *, looks_ahead: bool) -> None:
+        """Do a reply's moves for now, after all earlier ones, and start its moves ahead.
+
+        Those count down in the pinned words at the address `moves_left`, unless it is 0.
+        """
 
     def join(self) -> None:
         """Wait for the host, and for the moves ahead. This must end every pass that has them."""

@@ -70,8 +70,8 @@ def exchange(
     tl.store(requests, number)
 
 
-@triton.jit
-def fetch(reply: tensor, AHEAD: constexpr, BLOCK: constexpr) -> None:
+@triton.jit(do_not_specialize=["moves_left"])
+def fetch(reply: tensor, moves_left: tl.int64, AHEAD: constexpr, BLOCK: constexpr) -> None:
     """Do a reply's moves from pinned RAM, `BLOCK` int64 at a time: those for now, or `AHEAD`."""
     first, last = tl.full((), 0, tl.int64), tl.load(reply + MOVES_NOW)
     if AHEAD:
@@ -85,6 +85,9 @@ def fetch(reply: tensor, AHEAD: constexpr, BLOCK: constexpr) -> None:
         for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
             at = start + tl.arange(0, BLOCK)
             tl.store(target + at, tl.load(source + at, at < count, volatile=True), at < count)
+        if AHEAD and moves_left != 0:
+            left = (last - move - 1).to(tl.int32)
+            _send(moves_left.to(words) + tl.program_id(0), left, tl.full((), 0, tl.int64))
 
 
 @triton.jit

@@ -39,7 +39,7 @@ static double cpu_seconds(const Worker *worker, Miss miss) {
 }
 
 /* How many of the first misses the CPU ends sooner than the link would, with its `other` moves. */
-static int64_t cpu_share(const Worker *worker, const Miss *misses, int64_t count, int64_t other) {
+static int64_t cpu_share(const Worker *worker, const Miss *misses, int64_t count, double other) {
     const Shared *shared = worker->shared;
     double by_cpu = shared->prefill.between_shares;
     int64_t taken = 0, rows = 0;
@@ -49,6 +49,13 @@ static int64_t cpu_share(const Worker *worker, const Miss *misses, int64_t count
         if (by_cpu >= (count + other - taken) * each || rows > shared->prefill.room) break;
     }
     return taken;
+}
+
+/* How many of the last moves ahead the link has yet to do. */
+static double backlog(const Prefill *prefill) {
+    int64_t left = 0;
+    for (int at = 0; at < FETCHERS; at++) left += LOAD(prefill->moves_left[at]);
+    return (double)left / FETCHERS;
 }
 
 static void count_uses(Worker *worker, int64_t layer, const int32_t *rows) {
@@ -76,7 +83,10 @@ static void write_jobs(Worker *worker, const Miss *misses, int64_t count, int64_
     if (prefill->multiply) *prefill->job_count = count;
 }
 
-/* Divide the layer's misses, and then those that the next router guessed, and write the orders. */
+/* Divide the layer's misses, and then those that the next router guessed, and write the orders.
+ *
+ * Rates drift, so the shares also steer the link's backlog towards half of a layer's moves ahead.
+ * Neither the link nor the CPU then waits for the other. */
 EXPORT void order_layer(const Call *call) {
     Worker *worker = call->worker;
     Shared *shared = worker->shared;
@@ -95,7 +105,9 @@ EXPORT void order_layer(const Call *call) {
             worker->experts[first + count + number].guessed_at = worker->request;
     }
     int64_t missed = list_misses(worker, call->layer, chosen, misses);
-    int64_t for_cpu = cpu_share(worker, misses, missed, worker->moved_ahead);
+    double behind = backlog(&shared->prefill);
+    double wanted = call->has_guesses ? worker->moved_ahead / 2.0 : 0;
+    int64_t for_cpu = cpu_share(worker, misses, missed, behind + wanted);
     write_jobs(worker, misses, for_cpu, firsts);
     shared->report.cpu_experts += for_cpu;
     for (int64_t at = for_cpu; at < missed; at++)
@@ -105,7 +117,9 @@ EXPORT void order_layer(const Call *call) {
         slots[number] = address_in(shared->layers[call->layer].vram, first + number);
 
     missed = call->has_guesses ? list_misses(worker, call->layer + 1, guessed, misses) : 0;
-    for (int64_t at = missed - 1, last = cpu_share(worker, misses, missed, 0); at >= last; at--) {
+    /* This takes effect a layer late, so a whole correction would overshoot. */
+    for_cpu = cpu_share(worker, misses, missed, (behind - wanted) / 2);
+    for (int64_t at = missed - 1; at >= for_cpu; at--) {
         if (!order_move(worker, moves + MOVE_WORDS * moved, misses[at].key, GUESSED)) break;
         moved++;
     }

@@ -29,7 +29,8 @@ class Prefill(Structure):
     """What a prompt needs beyond a small pass."""
 
     _fields_ = _fields(
-        counts=c_void_p, orders=c_void_p, is_long=c_int64, multiply=c_void_p, arguments=c_void_p,
+        counts=c_void_p, orders=c_void_p, moves_left=c_void_p, is_long=c_int64,
+        multiply=c_void_p, arguments=c_void_p,
         jobs=c_void_p, job_count=c_void_p, room=c_int64, results=c_int64,
         first_row=c_double, further_row=c_double, factor=c_double, between_shares=c_double,
     )  # fmt: skip

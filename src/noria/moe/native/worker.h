@@ -55,7 +55,7 @@ typedef struct {
 /* What a prompt needs beyond a small pass. */
 typedef struct {
     int32_t *counts; /* For each of two routers, the rows that chose each expert. */
-    int64_t *orders;
+    int64_t *orders, *moves_left;
     int64_t is_long;
     void (*multiply)(int64_t argument); /* That of Python's ExpertBatch, or NULL. */
     int64_t *arguments;                 /* For each layer. */
