@@ -61,7 +61,7 @@ def few_programs(monkeypatch):
         monkeypatch.setattr(tiles, "many_rows", lambda *sizes: tiles.ManyRowsTile(16, 1, 1, 1))
         monkeypatch.setattr(tiles, "expert_rows", lambda *_, **__: tiles.ManyRowsTile(16, 1, 1, 1))
         monkeypatch.setattr(tiles, "expert_tokens", lambda rows, _: 1 if rows == 1 else 8)
-        monkeypatch.setattr(router, "FETCHERS", 2)
+        monkeypatch.setattr(router, "_FETCHERS", 2)
         monkeypatch.setattr(router, "_FETCHED_WORDS", 1 << 13)
 
 
@@ -261,22 +261,22 @@ def test_the_cpu_takes_the_experts_of_a_triton_prompt_with_few_rows(plan, is_nat
     assert 0 < errors.quantile(0.8) < 0.02
 
 
-def test_moves_ahead_count_down_to_zero_where_the_host_sees_it(plan):
+@pytest.mark.parametrize("ahead", [0, 1, 40 if HAS_GPU else 2])
+def test_a_prompts_moves_ahead_arrive_whole_and_count_down_to_zero(plan, ahead):
+    """A slot is not a whole number of the kernel's blocks, and its neighbour must be spared."""
     with loaded(plan) as model:
-        backend, words = model.lead.backend, 1 << 14
-        source = backend.shared(3 * words).normal_().view(3, -1)
-        target = torch.zeros_like(source, device=DEVICE)
-        left = backend.shared(2 * router.FETCHERS + 2).view(torch.int64).fill_(7)
-        moves = [
-            (a.data_ptr(), b.data_ptr(), a.nbytes) for a, b in zip(source, target, strict=True)
-        ]
-        orders = torch.tensor([0, 1, 2, *np.ravel(moves)], device=DEVICE)
-        backend.device_router.fetch(orders, left.data_ptr(), looks_ahead=False)
-        assert (target.cpu().any(1).tolist(), set(left.tolist())) == ([True, False, False], {7})
-        backend.device_router.fetch(orders, left.data_ptr(), looks_ahead=True)
+        backend, floats = model.lead.backend, 1024 * (467 if HAS_GPU else 19)
+        source = backend.shared((2 + ahead) * floats).normal_().view(-1, floats)
+        target = torch.zeros(len(source), floats + 1024, device=DEVICE)
+        left = backend.shared(2).view(torch.int64).fill_(7)
+        pairs = zip(source, target, strict=True)
+        moves = [(a.data_ptr(), b.data_ptr(), a.nbytes) for a, b in pairs]
+        orders = torch.tensor([0, 1, ahead, *np.ravel(moves)], device=DEVICE)
+        backend.device_router.fetch(orders, looks_ahead=True, moves_left=left)
         backend.device_router.join()
-        assert torch.equal(target.cpu(), source)
-    assert left.tolist() == [0] * router.FETCHERS + [7]
+        assert torch.equal(target[:-1, :floats].cpu(), source[:-1])
+        assert not (target[-1].any() or target[:, floats:].any())
+    assert left.item() == (0 if ahead else 7)
 
 
 def test_an_interrupted_triton_pass_leaves_no_wrong_expert_behind(plan, monkeypatch):

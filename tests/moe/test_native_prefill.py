@@ -27,7 +27,7 @@ class Router:
 
     def __init__(self, runner, cache):
         self.runner, self.cache, self.ahead, self.by_cpu = runner, cache, [], []
-        self.share_left = 0.5
+        self.share_left = 0.2
 
     def count(self, call, weight):
         routers = self.choices[self.layer :][:2]
@@ -45,14 +45,14 @@ class Router:
     def send_rows(self, call, firsts, inputs):
         self.inputs = inputs.normal_()
 
-    def fetch(self, orders, moves_left, looks_ahead):
+    def fetch(self, orders, looks_ahead, moves_left):
+        assert orders[fields.CLAIMED] == 0
         now, ahead = orders[[fields.MOVES_NOW, fields.MOVES_AHEAD]].tolist()
         moves = orders[fields.MOVES : fields.slots_start(COUNT)].view(-1, 3).tolist()
         self.ahead += moves[:now]
         self.join()
         self.ahead = moves[now : now + ahead * looks_ahead]
-        left = [int(self.share_left * len(self.ahead))] * fields.FETCHERS
-        (ctypes.c_int64 * fields.FETCHERS).from_address(moves_left)[:] = left
+        moves_left[0] = int(self.share_left * len(self.ahead))
 
     def run(self, call, slots, x):
         self.left = [n for n in range(COUNT) if self.rows[n] and not slots[n]]
@@ -99,6 +99,7 @@ def prompts(path, slots, *, cpu):
         serving = runner.mailbox, runner.miss_policy, runner.native_experts()
         with closing(ExpertWorker(plan.layout, cache, *serving)) as worker:
             prefill = NativePrefill(plan, backend, runner, cache, worker, share)
+            prefill._host_orders.fill_(99)  # Pinned RAM may hold anything at first.
 
             def prompt(rows, *, guesses_well=True, layers=LAYERS):
                 merits = rng.gumbel(size=(LAYERS, rows, COUNT)) - np.log(np.arange(1, COUNT + 1))
@@ -146,7 +147,7 @@ def test_the_cpu_takes_those_with_fewest_rows_as_far_as_it_is_sooner(path):
 
 def test_the_cpu_takes_more_while_the_link_lags_and_less_while_it_is_idle(path):
     counts = []
-    for share_left in (0, 0.5, 1):
+    for share_left in (0, 0.4, 1):
         with prompts(path, 2 * COUNT, cpu=True) as (prompt, router, shared):
             router.share_left = share_left
             times, shared.link_rate = shared.prefill, 1.0

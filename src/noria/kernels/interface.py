@@ -308,10 +308,10 @@ class DeviceRouter(Protocol):
     ) -> None:
         """As `run`, but ask the worker where the experts are, and do the moves that it orders."""
 
-    def fetch(self, reply: "Tensor", moves_left: int, *, looks_ahead: bool) -> None:
+    def fetch(self, reply: "Tensor", *, looks_ahead: bool, moves_left: "Tensor | None") -> None:
         """Do a reply's moves for now, after all earlier ones, and start its moves ahead.
 
-        Those count down in the pinned words at the address `moves_left`, unless it is 0.
+        In a prompt, those count down in the pinned int64 `moves_left`.
         """
 
     def join(self) -> None:

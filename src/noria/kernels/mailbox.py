@@ -20,7 +20,7 @@ the slot 0. The moves ahead follow those for now, and bring the next layer's lik
 
 A prompt has no mailbox. For each layer the worker writes *orders*: a reply without tags, which ends
 with a slot for each expert, and then with each expert's first row in the CPU's share, or -1.
-Each of the `FETCHERS` programs that do the moves ahead keeps a word with how many it has left.
+Its first word is `CLAIMED`, which starts at 0 and counts the blocks of the moves ahead.
 """
 
 from noria.base.units import round_up
@@ -29,8 +29,8 @@ COMPUTED, REPLY = 0, 16
 ROWS_BIT, ROUTERS_BIT = 16, 24
 DATA_BITS, TAGS, CLOSED = 48, 0x7FFE, 0x7FFF
 AWAITED, MOVES_NOW, MOVES_AHEAD, MOVES = range(4)
+CLAIMED = AWAITED
 MOVE_WORDS = 3
-FETCHERS = 32
 _LINE_WORDS = 16
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from noria.kernels.interface import Backend
-from noria.kernels.mailbox import FETCHERS, order_words, slots_start
+from noria.kernels.mailbox import order_words, slots_start
 from noria.moe.cache import ExpertCache
 from noria.moe.native.library import worker_library
 from noria.moe.prefill_share import PrefillShare
@@ -38,7 +38,7 @@ class NativePrefill:
         self._worker, self._share, count = worker, share, len(plan.layout.experts[0])
         self._counts = backend.shared(2 * count).view(torch.int32)
         self._host_orders = backend.shared(2 * order_words(count)).view(torch.int64)
-        self._moves_left = backend.shared(2 * FETCHERS).view(torch.int64).zero_()
+        self._moves_left = backend.shared(2).view(torch.int64).zero_()
         # The last layer's moves ahead may still be read from the other copy.
         copies = cache.device_table.slots.new_zeros(2, order_words(count))
         self._orders = [(each, *each[slots_start(count) :].split(count)[:2]) for each in copies]
@@ -82,7 +82,7 @@ class NativePrefill:
             router.send_rows(call, firsts, share.inputs)
             router.fork_to_host(self._multiply, argument)
         looks_ahead = self._runner.routers(layer) > 1
-        router.fetch(orders, self._moves_left.data_ptr(), looks_ahead=looks_ahead)
+        router.fetch(orders, looks_ahead=looks_ahead, moves_left=self._moves_left)
         router.run(call, slots, x)
         if share:
             router.join_host()

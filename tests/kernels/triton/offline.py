@@ -102,6 +102,7 @@ def work(backend):
         router.choose(x[:rows, :64].unflatten(1, (2, -1)), choices, 1.0, normalised=rows == 1)
         call = ExpertCall(x[:rows], choices, x, kind, table[:32], numbers, x, x.view(-1), x, x)
         router.count(call, 1.0), router.run_with_worker(call, mailbox, 0, x[:rows])
+    router.fetch(table, looks_ahead=True, moves_left=table)
     router.send_rows(call, table, x), router.add_rows(call, table, x, x)
     backend.add(x[:4, :256], x[0, :256])
     for rows in (1, 32, 1024):

@@ -14,7 +14,7 @@ COMPUTED, REPLY = constexpr(fields.COMPUTED), constexpr(fields.REPLY)
 DATA_BITS, TAGS, CLOSED = map(constexpr, (fields.DATA_BITS, fields.TAGS, fields.CLOSED))
 AWAITED, MOVES_NOW = constexpr(fields.AWAITED), constexpr(fields.MOVES_NOW)
 MOVES_AHEAD, MOVES = constexpr(fields.MOVES_AHEAD), constexpr(fields.MOVES)
-MOVE_WORDS = constexpr(fields.MOVE_WORDS)
+MOVE_WORDS, CLAIMED = constexpr(fields.MOVE_WORDS), constexpr(fields.CLAIMED)
 
 
 @triton.jit
@@ -70,8 +70,8 @@ def exchange(
     tl.store(requests, number)
 
 
-@triton.jit(do_not_specialize=["moves_left"])
-def fetch(reply: tensor, moves_left: tl.int64, AHEAD: constexpr, BLOCK: constexpr) -> None:
+@triton.jit
+def fetch(reply: tensor, AHEAD: constexpr, BLOCK: constexpr) -> None:
     """Do a reply's moves from pinned RAM, `BLOCK` int64 at a time: those for now, or `AHEAD`."""
     first, last = tl.full((), 0, tl.int64), tl.load(reply + MOVES_NOW)
     if AHEAD:
@@ -85,9 +85,29 @@ def fetch(reply: tensor, moves_left: tl.int64, AHEAD: constexpr, BLOCK: constexp
         for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
             at = start + tl.arange(0, BLOCK)
             tl.store(target + at, tl.load(source + at, at < count, volatile=True), at < count)
-        if AHEAD and moves_left != 0:
-            left = (last - move - 1).to(tl.int32)
-            _send(moves_left.to(words) + tl.program_id(0), left, tl.full((), 0, tl.int64))
+
+
+@triton.jit
+def fetch_by_claims(orders: tensor, moves_left: tensor, BLOCK: constexpr) -> None:
+    """Do a prompt's moves ahead, which all have one size. Each program claims its next block.
+
+    Programs get unequal shares of the link, so with fixed parts a few would finish long after the
+    rest, and could not fill it.
+    """
+    lines = orders + MOVES + MOVE_WORDS * tl.load(orders + MOVES_NOW)
+    moves, count = tl.load(orders + MOVES_AHEAD), tl.load(lines + 2) // 128 * 16
+    blocks, claim = tl.cdiv(count, BLOCK), tl.atomic_add(orders + CLAIMED, 1, sem="relaxed")
+    words: constexpr = tl.pointer_type(tl.int64)
+    while claim < moves * blocks:
+        move, block = claim // blocks, claim % blocks
+        source = tl.multiple_of(tl.load(lines + MOVE_WORDS * move).to(words), 16)
+        target = tl.multiple_of(tl.load(lines + MOVE_WORDS * move + 1).to(words), 16)
+        at = block * BLOCK + tl.arange(0, BLOCK)
+        data = tl.load(source + at, at < count, volatile=True)
+        claim = tl.atomic_add(orders + CLAIMED, 1, sem="relaxed")  # While the data is on its way
+        tl.store(target + at, data, at < count)
+        if block == 0:
+            _send(moves_left, (moves - move - 1).to(tl.int32), tl.full((), 0, tl.int64))
 
 
 @triton.jit

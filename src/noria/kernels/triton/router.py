@@ -10,15 +10,15 @@ from noria.base.units import round_up
 from noria.formats.blocks.moe import MoeSpec
 from noria.kernels.graphs import GRAPH_ROWS, GraphCache
 from noria.kernels.interface import ExpertCall, Mailbox
-from noria.kernels.mailbox import FETCHERS, header, slots_start
+from noria.kernels.mailbox import header, slots_start
 from noria.kernels.triton import experts, misses, routing, worklists
 from noria.kernels.triton.branch import Branch
 from noria.kernels.triton.grouped import GroupedProducts
 from noria.kernels.triton.launcher import Launcher
 from noria.kernels.triton.tiles import next_pow2
 
-_FETCHED_WORDS = 1024
-"""So the `FETCHERS` have 256 KiB on its way. More would delay the mailbox, and gain nothing."""
+_FETCHERS, _FETCHED_WORDS = 32, 1024
+"""So 256 KiB are on their way at once. More would delay the mailbox, and fill the link no more."""
 _ROW_BLOCK, _MESSAGE_BLOCK, _COUNTED_PAIRS, _OPERAND_BLOCK = 2048, 128, 1024, 256
 
 
@@ -96,19 +96,24 @@ class TritonRouter:
             call.kind.width * mailbox.takes_rows, call.choices, call.x.stride(0), reply, start,
             self._used, _ROW_BLOCK, _MESSAGE_BLOCK,
         )  # fmt: skip
-        self.fetch(reply, 0, looks_ahead=routers > 1)
+        self.fetch(reply, looks_ahead=routers > 1)
         _, tiles = self._batches(call)[0]
         self._list(call, reply[start:], mailbox.results.data_ptr(), 0, tiles)
         self._multiply(call, tiles)
         self._launch(misses.wait_for_cpu, (1,), mailbox.words, reply, num_warps=1)
         self._combine(call, tiles, into)
 
-    def fetch(self, reply: Tensor, moves_left: int, *, looks_ahead: bool) -> None:
+    def fetch(self, reply: Tensor, *, looks_ahead: bool, moves_left: Tensor | None = None) -> None:
         self._link.join()
-        self._launch(misses.fetch, (FETCHERS,), reply, 0, False, _FETCHED_WORDS)
-        if looks_ahead:
-            with self._link.forked():
-                self._launch(misses.fetch, (FETCHERS,), reply, moves_left, True, _FETCHED_WORDS)
+        self._launch(misses.fetch, (_FETCHERS,), reply, False, _FETCHED_WORDS)
+        if not looks_ahead:
+            return
+        with self._link.forked():
+            if moves_left is None:
+                self._launch(misses.fetch, (_FETCHERS,), reply, True, _FETCHED_WORDS)
+            else:
+                kernel = misses.fetch_by_claims
+                self._launch(kernel, (_FETCHERS,), reply, moves_left, _FETCHED_WORDS)
 
     def join(self) -> None:
         self._link.join()

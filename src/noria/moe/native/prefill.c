@@ -6,6 +6,8 @@
 #include "worker.h"
 
 #define JOB_NUMBERS 7
+/* The share of a layer's moves ahead that the link should have left at its next orders. */
+#define WANTED_BACKLOG 0.2
 
 /* The argument of the exported functions. */
 typedef struct {
@@ -51,13 +53,6 @@ static int64_t cpu_share(const Worker *worker, const Miss *misses, int64_t count
     return taken;
 }
 
-/* How many of the last moves ahead the link has yet to do. */
-static double backlog(const Prefill *prefill) {
-    int64_t left = 0;
-    for (int at = 0; at < FETCHERS; at++) left += LOAD(prefill->moves_left[at]);
-    return (double)left / FETCHERS;
-}
-
 static void count_uses(Worker *worker, int64_t layer, const int32_t *rows) {
     Shared *shared = worker->shared;
     int64_t pairs = 0;
@@ -85,8 +80,7 @@ static void write_jobs(Worker *worker, const Miss *misses, int64_t count, int64_
 
 /* Divide the layer's misses, and then those that the next router guessed, and write the orders.
  *
- * Rates drift, so the shares also steer the link's backlog towards half of a layer's moves ahead.
- * Neither the link nor the CPU then waits for the other. */
+ * Rates drift, so the shares also steer the link's backlog, which keeps both sides busy. */
 EXPORT void order_layer(const Call *call) {
     Worker *worker = call->worker;
     Shared *shared = worker->shared;
@@ -105,20 +99,21 @@ EXPORT void order_layer(const Call *call) {
             worker->experts[first + count + number].guessed_at = worker->request;
     }
     int64_t missed = list_misses(worker, call->layer, chosen, misses);
-    double behind = backlog(&shared->prefill);
-    double wanted = call->has_guesses ? worker->moved_ahead / 2.0 : 0;
-    int64_t for_cpu = cpu_share(worker, misses, missed, behind + wanted);
+    double backlog = LOAD(*shared->prefill.moves_left);
+    double excess = backlog - WANTED_BACKLOG * worker->moved_ahead;
+    double other = call->has_guesses ? worker->moved_ahead + excess : backlog;
+    int64_t for_cpu = cpu_share(worker, misses, missed, other);
     write_jobs(worker, misses, for_cpu, firsts);
     shared->report.cpu_experts += for_cpu;
     for (int64_t at = for_cpu; at < missed; at++)
         moved += order_move(worker, moves + MOVE_WORDS * moved, misses[at].key, INFINITY);
-    orders[MOVES_NOW] = moved;
+    orders[CLAIMED] = 0, orders[MOVES_NOW] = moved;
     for (int64_t number = 0; number < count; number++)
         slots[number] = address_in(shared->layers[call->layer].vram, first + number);
 
     missed = call->has_guesses ? list_misses(worker, call->layer + 1, guessed, misses) : 0;
     /* This takes effect a layer late, so a whole correction would overshoot. */
-    for_cpu = cpu_share(worker, misses, missed, (behind - wanted) / 2);
+    for_cpu = cpu_share(worker, misses, missed, excess / 2);
     for (int64_t at = missed - 1; at >= for_cpu; at--) {
         if (!order_move(worker, moves + MOVE_WORDS * moved, misses[at].key, GUESSED)) break;
         moved++;
